@@ -37,7 +37,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: 'Aligns a language model: supervised fine-tuning, a reward model, then PPO.'
+        description: 'Aligns a language model: fine-tuning, DPO, a reward model, PPO or GRPO, and a verdict.'
         type: object
         required:
         - spec
@@ -69,16 +69,18 @@ spec:
                 description: 'Run the Python files that come with a model. Pin such a model with id@revision. Default: false.'
                 type: boolean
               phases:
-                description: 'The phases to run after prepare. They always run in the order sft, reward, ppo. Default: ["sft", "reward", "ppo"].'
+                description: 'Always run in the order sft, dpo, reward, ppo, evaluate. Unset, evaluate follows if any prompt is held out. Default: ["sft", "reward", "ppo"].'
                 type: array
                 minItems: 1
-                maxItems: 3
+                maxItems: 5
                 items:
                   type: string
                   enum:
                   - sft
+                  - dpo
                   - reward
                   - ppo
+                  - evaluate
               seed:
                 description: 'Decides the data split, the order of rows, new weights and every sampled token. Default: 1234.'
                 type: integer
@@ -130,12 +132,12 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         path:
-                          description: A JSONL file. A relative path starts at the manifest's folder, or at /workspace on a cluster.
+                          description: 'A file, folder or glob: on disk, or at s3://, gs:// or hf://. Relative to the manifest, or to /workspace.'
                           type: string
                           minLength: 1
                           maxLength: 4096
                         columns:
-                          description: Column names, where they differ from prompt, response, chosen, rejected and text.
+                          description: Column names, where the layout is not recognised.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           properties:
@@ -154,15 +156,19 @@ spec:
                             text:
                               description: The column that holds plain text for the pretraining mix.
                               type: string
+                            messages:
+                              description: The column that holds a whole conversation, as a list of messages.
+                              type: string
                         use:
                           description: 'What the rows are for. Unset: every listed phase that the layout can feed.'
                           type: array
                           minItems: 1
-                          maxItems: 5
+                          maxItems: 6
                           items:
                             type: string
                             enum:
                             - sft
+                            - dpo
                             - reward
                             - ppo
                             - pretrain
@@ -174,6 +180,11 @@ spec:
                     properties:
                       sft:
                         description: 'The share of prompts for SFT. Default: 2.'
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                      dpo:
+                        description: 'The share of prompts for DPO. Default: 4.'
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
@@ -196,6 +207,11 @@ spec:
                     minimum: 0
                     maximum: 1
                     exclusiveMaximum: true
+                  maxDroppedFraction:
+                    description: 'prepare fails if more of the rows than this are faulty. Rows lost to the token limits do not count. Default: 0.1.'
+                    type: number
+                    minimum: 0
+                    maximum: 1
                   maxPromptTokens:
                     description: 'The longest prompt, chat template included. Default: 256.'
                     type: integer
@@ -205,7 +221,7 @@ spec:
                     type: integer
                     minimum: 1
                   longPrompts:
-                    description: 'Whether a prompt that is too long is cut from the left, or its row dropped. Default: "truncate".'
+                    description: 'Whether a prompt that is too long loses its oldest turns and then its start, or its row is dropped. Default: "truncate".'
                     type: string
                     enum:
                     - truncate
@@ -215,7 +231,7 @@ spec:
                     type: string
                     minLength: 1
                   systemPrompt:
-                    description: A system message put before every prompt.
+                    description: A system message put before every prompt that has none of its own.
                     type: string
                     minLength: 1
               prepare:
@@ -270,7 +286,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 when parameters are offloaded.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -356,7 +372,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 when parameters are offloaded.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -454,6 +470,158 @@ spec:
                   trainOnPrompt:
                     description: "Also learn to predict the prompt's tokens. Default: false."
                     type: boolean
+              dpo:
+                description: Direct preference optimisation on pairs.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  compute:
+                    description: Each field set here replaces that of spec.compute, for this phase.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      nodes:
+                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 1000
+                      gpusPerNode:
+                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        type: integer
+                        minimum: 0
+                        maximum: 64
+                      processesPerNode:
+                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 64
+                      nodePool:
+                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        type: string
+                        minLength: 1
+                        maxLength: 63
+                      resources:
+                        description: Requests and limits of the trainer container, other than GPUs.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          requests:
+                            description: Resources to reserve for each pod, such as cpu and memory.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          limits:
+                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                      precision:
+                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        type: string
+                        enum:
+                        - auto
+                        - bf16
+                        - fp16
+                        - fp32
+                      zeroStage:
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        type: integer
+                        minimum: 0
+                        maximum: 3
+                      offload:
+                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        type: array
+                        maxItems: 3
+                        items:
+                          type: string
+                          enum:
+                          - optimizer
+                          - parameters
+                          - frozen
+                      gradientCheckpointing:
+                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        type: boolean
+                      microBatchTokens:
+                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        type: integer
+                        minimum: 1
+                      deepspeed:
+                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      queue:
+                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 63
+                      podTemplate:
+                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  epochs:
+                    description: "Passes over the phase's rows. Default: 1."
+                    type: integer
+                    minimum: 1
+                  maxSteps:
+                    description: The number of steps. Where set, it overrides epochs.
+                    type: integer
+                    minimum: 1
+                  batchSize:
+                    description: 'Samples in a step, over all ranks. Default: 32.'
+                    type: integer
+                    minimum: 1
+                  learningRate:
+                    description: "AdamW's peak learning rate. Default: 1e-06."
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  learningRateSchedule:
+                    description: 'How the learning rate moves after warm-up: not at all, or towards 0. Default: "linear".'
+                    type: string
+                    enum:
+                    - constant
+                    - linear
+                    - cosine
+                  warmupSteps:
+                    description: 'Steps over which the learning rate rises to its peak. Default: 0.'
+                    type: integer
+                    minimum: 0
+                  weightDecay:
+                    description: "AdamW's weight decay, on matrices only. Default: 0."
+                    type: number
+                    minimum: 0
+                  maxGradNorm:
+                    description: "The gradient's norm is clipped to this. 0 turns clipping off. Default: 1."
+                    type: number
+                    minimum: 0
+                  evalEverySteps:
+                    description: How often to measure on held-out rows, besides before the first step and after the last.
+                    type: integer
+                    minimum: 1
+                  lora:
+                    description: Train low-rank adapters instead of all weights. They are merged into the saved model.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      rank:
+                        description: 'The rank of each adapter. Default: 16.'
+                        type: integer
+                        minimum: 1
+                      alpha:
+                        description: "An adapter's output is multiplied by alpha / rank. Default: 32."
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                      targetModules:
+                        description: 'Names of the linear layers to adapt, such as q_proj. Unset: all of them but the output head.'
+                        type: array
+                        minItems: 1
+                        maxItems: 64
+                        items:
+                          type: string
+                  beta:
+                    description: 'How closely the policy is held to the model that it starts from. Default: 0.1.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
               reward:
                 description: Training of the reward model on pairs.
                 type: object
@@ -506,7 +674,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 when parameters are offloaded.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -618,8 +786,13 @@ spec:
                     enum:
                     - endToken
                     - span
+                  minAccuracy:
+                    description: 'A gate: below this held-out accuracy, the job stops after this phase.'
+                    type: number
+                    minimum: 0
+                    maximum: 1
               ppo:
-                description: Proximal policy optimisation against the rewards.
+                description: 'Reinforcement learning against the rewards: PPO, GRPO or RLOO.'
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
@@ -670,7 +843,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 when parameters are offloaded.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -765,6 +938,13 @@ spec:
                         maxItems: 64
                         items:
                           type: string
+                  advantage:
+                    description: "gae learns a critic. grpo and rloo compare a prompt's responses, so samplesPerPrompt must be 2 or more. Default: \"gae\"."
+                    type: string
+                    enum:
+                    - gae
+                    - grpo
+                    - rloo
                   samplesPerPrompt:
                     description: 'Responses sampled for each prompt. Default: 1.'
                     type: integer
@@ -809,8 +989,23 @@ spec:
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
+                  upperClipRange:
+                    description: How far the ratio may rise above 1, where that should differ from clipRange, as in DAPO.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  lossAverage:
+                    description: 'Each token counts alike (DAPO), or each response does, or sums are divided by maxResponseTokens (Dr. GRPO). Default: "token".'
+                    type: string
+                    enum:
+                    - token
+                    - sequence
+                    - constant
+                  scaleGroups:
+                    description: "For grpo: divide advantages by their group's standard deviation. Dr. GRPO does not. Default: true."
+                    type: boolean
                   gamma:
-                    description: 'The discount for each token. Default: 1.'
+                    description: 'For gae: the discount for each token. Default: 1.'
                     type: number
                     minimum: 0
                     maximum: 1
@@ -837,15 +1032,21 @@ spec:
                         description: 'The number of responses over which the adaptive controller moves the coefficient by up to 20%. Default: 10000.'
                         type: integer
                         minimum: 1
+                      applyTo:
+                        description: 'Whether the penalty is taken from the reward or added to the loss. Unset: loss for grpo, else reward.'
+                        type: string
+                        enum:
+                        - reward
+                        - loss
                   entropyCoefficient:
                     description: 'The weight of the entropy bonus. Default: 0.'
                     type: number
                     minimum: 0
                   whitenAdvantages:
-                    description: "Bring a step's advantages to mean 0 and variance 1. Default: true."
+                    description: "For gae: bring a step's advantages to mean 0 and variance 1. Default: true."
                     type: boolean
                   critic:
-                    description: The value model.
+                    description: 'For gae: the value model.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
@@ -932,11 +1133,72 @@ spec:
                           type: string
                           enum:
                           - reward
+                        model:
+                          description: 'Score with a Hugging Face sequence classifier: a hub id, id@revision, or a folder.'
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        label:
+                          description: 'For a model with several labels: the one whose probability is the score.'
+                          type: string
+                          minLength: 1
+                        input:
+                          description: 'What a model reads: prompt and response as one text or chat, as a pair of texts, or the response alone. Default: "exchange".'
+                          type: string
+                          enum:
+                          - exchange
+                          - pair
+                          - response
                         function:
                           description: Score with a Python function, written file.py:name.
                           type: string
                           pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
                           maxLength: 4096
+                        match:
+                          description: Score 1 for an answer that equals a column's, and 0 for any other.
+                          type: object
+                          required:
+                          - column
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            column:
+                              description: The column that holds the right answer.
+                              type: string
+                              minLength: 1
+                            pattern:
+                              description: "A regular expression. Its last match, or that match's group, is the answer. Unset: the whole response."
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                        url:
+                          description: Score with a service, which is sent a function's keywords as JSON.
+                          type: string
+                          pattern: ^https?://[^\s/]\S*$
+                          maxLength: 4096
+                        tokenEnv:
+                          description: 'For a url: the environment variable whose value is sent as a bearer token.'
+                          type: string
+                          pattern: ^[A-Z_][A-Z0-9_]*$
+                          maxLength: 253
+                        batchSize:
+                          description: 'For a url: responses in one request. Default: 16.'
+                          type: integer
+                          minimum: 1
+                        concurrency:
+                          description: 'For a url: requests that each rank has open at once. Default: 8.'
+                          type: integer
+                          minimum: 1
+                          maximum: 256
+                        retries:
+                          description: 'For a url: how often a request is repeated after a timeout, a lost connection, or status 408, 429 or 5xx. Default: 4.'
+                          type: integer
+                          minimum: 0
+                          maximum: 20
+                        timeoutSeconds:
+                          description: 'How long one request or call may take. Unset: 60 for a url, else nine tenths of stallTimeoutSeconds.'
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
                   guards:
                     description: Limits at which PPO stops, and keeps the best model from before the breach.
                     type: object
@@ -952,6 +1214,196 @@ spec:
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
+              evaluate:
+                description: The comparison of the final model with the one that its last phase started from.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  compute:
+                    description: Each field set here replaces that of spec.compute, for this phase.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      nodes:
+                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 1000
+                      gpusPerNode:
+                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        type: integer
+                        minimum: 0
+                        maximum: 64
+                      processesPerNode:
+                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 64
+                      nodePool:
+                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        type: string
+                        minLength: 1
+                        maxLength: 63
+                      resources:
+                        description: Requests and limits of the trainer container, other than GPUs.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          requests:
+                            description: Resources to reserve for each pod, such as cpu and memory.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          limits:
+                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                      precision:
+                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        type: string
+                        enum:
+                        - auto
+                        - bf16
+                        - fp16
+                        - fp32
+                      zeroStage:
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        type: integer
+                        minimum: 0
+                        maximum: 3
+                      offload:
+                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        type: array
+                        maxItems: 3
+                        items:
+                          type: string
+                          enum:
+                          - optimizer
+                          - parameters
+                          - frozen
+                      gradientCheckpointing:
+                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        type: boolean
+                      microBatchTokens:
+                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        type: integer
+                        minimum: 1
+                      deepspeed:
+                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      queue:
+                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 63
+                      podTemplate:
+                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  prompts:
+                    description: 'How many held-out prompts both models answer, if there are that many. Default: 128.'
+                    type: integer
+                    minimum: 1
+                  temperature:
+                    description: 'What both models sample at. Unset: ppo.temperature if PPO ran, else 1.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  rewards:
+                    description: 'The judges, written as ppo.rewards. Unset: those.'
+                    type: array
+                    minItems: 1
+                    maxItems: 16
+                    items:
+                      type: object
+                      required:
+                      - name
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          description: Its name in metrics and messages.
+                          type: string
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          maxLength: 63
+                        weight:
+                          description: 'Its weight in the sum. Default: 1.'
+                          type: number
+                        phase:
+                          description: Score with the model that this phase trained.
+                          type: string
+                          enum:
+                          - reward
+                        model:
+                          description: 'Score with a Hugging Face sequence classifier: a hub id, id@revision, or a folder.'
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                        label:
+                          description: 'For a model with several labels: the one whose probability is the score.'
+                          type: string
+                          minLength: 1
+                        input:
+                          description: 'What a model reads: prompt and response as one text or chat, as a pair of texts, or the response alone. Default: "exchange".'
+                          type: string
+                          enum:
+                          - exchange
+                          - pair
+                          - response
+                        function:
+                          description: Score with a Python function, written file.py:name.
+                          type: string
+                          pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
+                          maxLength: 4096
+                        match:
+                          description: Score 1 for an answer that equals a column's, and 0 for any other.
+                          type: object
+                          required:
+                          - column
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            column:
+                              description: The column that holds the right answer.
+                              type: string
+                              minLength: 1
+                            pattern:
+                              description: "A regular expression. Its last match, or that match's group, is the answer. Unset: the whole response."
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                        url:
+                          description: Score with a service, which is sent a function's keywords as JSON.
+                          type: string
+                          pattern: ^https?://[^\s/]\S*$
+                          maxLength: 4096
+                        tokenEnv:
+                          description: 'For a url: the environment variable whose value is sent as a bearer token.'
+                          type: string
+                          pattern: ^[A-Z_][A-Z0-9_]*$
+                          maxLength: 253
+                        batchSize:
+                          description: 'For a url: responses in one request. Default: 16.'
+                          type: integer
+                          minimum: 1
+                        concurrency:
+                          description: 'For a url: requests that each rank has open at once. Default: 8.'
+                          type: integer
+                          minimum: 1
+                          maximum: 256
+                        retries:
+                          description: 'For a url: how often a request is repeated after a timeout, a lost connection, or status 408, 429 or 5xx. Default: 4.'
+                          type: integer
+                          minimum: 0
+                          maximum: 20
+                        timeoutSeconds:
+                          description: 'How long one request or call may take. Unset: 60 for a url, else nine tenths of stallTimeoutSeconds.'
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
+                  minWinRate:
+                    description: 'A gate: below this win rate, the job fails and nothing is exported.'
+                    type: number
+                    minimum: 0
+                    maximum: 1
               compute:
                 description: Where and how the phases run.
                 type: object
@@ -999,7 +1451,7 @@ spec:
                     - fp16
                     - fp32
                   zeroStage:
-                    description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 when parameters are offloaded.'
+                    description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
                     type: integer
                     minimum: 0
                     maximum: 3
@@ -1147,6 +1599,118 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 86400
+              tracking:
+                description: Where metrics go, besides the run folder and Prometheus.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  wandb:
+                    description: Log to Weights & Biases. It needs the wandb extra.
+                    type: object
+                    required:
+                    - project
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      project:
+                        description: The project, in which each training phase is a run.
+                        type: string
+                        pattern: ^[^/\\#?%:]+$
+                        maxLength: 128
+                      entity:
+                        description: 'The team or user that owns it. Unset: the default of WANDB_API_KEY.'
+                        type: string
+                        minLength: 1
+              export:
+                description: Where the final model is copied, in one pod without GPUs.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  compute:
+                    description: Each field set here replaces that of spec.compute, for this phase.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      nodes:
+                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 1000
+                      gpusPerNode:
+                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        type: integer
+                        minimum: 0
+                        maximum: 64
+                      processesPerNode:
+                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 64
+                      nodePool:
+                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        type: string
+                        minLength: 1
+                        maxLength: 63
+                      resources:
+                        description: Requests and limits of the trainer container, other than GPUs.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          requests:
+                            description: Resources to reserve for each pod, such as cpu and memory.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          limits:
+                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                      precision:
+                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        type: string
+                        enum:
+                        - auto
+                        - bf16
+                        - fp16
+                        - fp32
+                      zeroStage:
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        type: integer
+                        minimum: 0
+                        maximum: 3
+                      offload:
+                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        type: array
+                        maxItems: 3
+                        items:
+                          type: string
+                          enum:
+                          - optimizer
+                          - parameters
+                          - frozen
+                      gradientCheckpointing:
+                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        type: boolean
+                      microBatchTokens:
+                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        type: integer
+                        minimum: 1
+                      deepspeed:
+                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      queue:
+                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        type: string
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        maxLength: 63
+                      podTemplate:
+                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                  path:
+                    description: A folder, s3://bucket/folder, gs://bucket/folder or hf://owner/name. {key} stands for the model's key.
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
               suspend:
                 description: 'On a cluster: checkpoint, free the nodes, and wait until this is false again. Default: false.'
                 type: boolean
@@ -1181,6 +1745,8 @@ spec:
               message: 'spec.ppo.kl.target needs the reference model, which spec.ppo.kl.coefficient: 0 leaves out'
             - rule: "!(has(self.ppo) && (!has(self.phases) || 'ppo' in self.phases) && has(self.ppo.kl) && has(self.ppo.kl.coefficient) && self.ppo.kl.coefficient == 0.0 && has(self.ppo.guards) && has(self.ppo.guards.maxKl))"
               message: 'spec.ppo.guards.maxKl needs the reference model, which spec.ppo.kl.coefficient: 0 leaves out'
+            - rule: "!(has(self.ppo) && (!has(self.phases) || 'ppo' in self.phases) && has(self.ppo.advantage) && self.ppo.advantage != 'gae' && (!has(self.ppo.samplesPerPrompt) || self.ppo.samplesPerPrompt < 2))"
+              message: spec.ppo.samplesPerPrompt must be 2 or more for grpo and rloo
             - rule: "!(has(self.ppo) && (!has(self.phases) || 'ppo' in self.phases) && has(self.ppo.maxSteps) && has(self.ppo.critic) && has(self.ppo.critic.warmupSteps) && self.ppo.critic.warmupSteps >= self.ppo.maxSteps)"
               message: spec.ppo.critic.warmupSteps must be below spec.ppo.maxSteps, or the actor never learns
           status:
@@ -1241,8 +1807,11 @@ spec:
                       enum:
                       - prepare
                       - sft
+                      - dpo
                       - reward
                       - ppo
+                      - evaluate
+                      - export
                     state:
                       description: 'How far it is. Skipped: it was started once, and has since been taken out of spec.phases.'
                       type: string
@@ -1292,6 +1861,7 @@ spec:
                       - Succeeded
                       - InvalidSpec
                       - InvalidData
+                      - GateFailed
                       - Diverged
                       - Interrupted
                       - Crashed

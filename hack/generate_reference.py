@@ -11,13 +11,24 @@ from pydantic.fields import FieldInfo
 
 from rlhf_api.compute import Compute
 from rlhf_api.data import Data
+from rlhf_api.results import Evaluate
+from rlhf_api.rewards import RewardTerm
 from rlhf_api.spec import API_VERSION, KIND, NAME_RULE, TRAINING_PHASES, Spec
-from rlhf_api.training import Ppo, Reward, Sft, Training
+from rlhf_api.training import Dpo, Ppo, Reward, Sft, Training
 
 TARGET = Path(__file__).parents[1] / "docs/spec.md"
 
 # Models with a section of their own. Any other is spelt out below the field that holds it.
-SECTIONS: dict[type[BaseModel], str] = {Data: "data", Sft: "sft", Reward: "reward", Ppo: "ppo", Compute: "compute"}
+SECTIONS: dict[type[BaseModel], str] = {
+    Data: "data",
+    Sft: "sft",
+    Dpo: "dpo",
+    Reward: "reward",
+    Ppo: "ppo",
+    Evaluate: "evaluate",
+    RewardTerm: "rewards",
+    Compute: "compute",
+}
 TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "boolean", dict: "mapping"}
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
@@ -64,7 +75,7 @@ def type_name(annotation: Any) -> str:
     if get_origin(inner) is Literal:
         return ", ".join(f"`{option}`" for option in get_args(inner))
     if get_origin(inner) is list:
-        return "list" if model_in(inner) else f"list of {type_name(get_args(inner)[0])}"
+        return "list" if model_in(inner) not in (None, *SECTIONS) else f"list of {type_name(get_args(inner)[0])}"
     if model := model_in(inner):
         return f"[{SECTIONS[model]}](#{SECTIONS[model]})" if model in SECTIONS else "section"
     return TYPE_NAMES[get_origin(inner) or inner]
@@ -123,13 +134,15 @@ def generate() -> str:
             section("spec", Spec.model_fields),
             section("data", Data.model_fields),
             section("Training fields", Training.model_fields, f"Each of {phases} takes these."),
-            *map(phase_section, (Sft, Reward, Ppo)),
+            *map(phase_section, (Sft, Dpo, Reward, Ppo)),
+            section("evaluate", Evaluate.model_fields),
+            section("rewards", RewardTerm.model_fields, "Each entry of `ppo.rewards` and `evaluate.rewards`."),
             section(
                 "compute",
                 Compute.model_fields,
                 "Set in `spec.compute`, or for one phase in its own `compute`. "
                 "There, `resources`, `deepspeed` and `podTemplate` are merged over the job's, and `{}` clears one. "
-                "`prepare.compute` takes only `nodePool`, `resources`, `queue` and `podTemplate`.",
+                "`prepare.compute` and `export.compute` take only `nodePool`, `resources`, `queue` and `podTemplate`.",
             ),
         ]
     )

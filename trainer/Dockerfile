@@ -20,7 +20,7 @@ RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"
 # Dependencies get a layer of their own, so that a change to the code does not install them again.
 COPY pyproject.toml /src/
 RUN python -c "import tomllib; p = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['trainer'], sep='\n')" > /src/requirements.txt \
+print(*p['dependencies'], *(d for extra in ('trainer', 'wandb') for d in p['optional-dependencies'][extra]), sep='\n')" > /src/requirements.txt \
     && pip install --no-cache-dir -r /src/requirements.txt
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 
-PhaseName = Literal["prepare", "sft", "reward", "ppo"]
+PhaseName = Literal["prepare", "sft", "dpo", "reward", "ppo", "evaluate", "export"]
 
 
 class Record(BaseModel):

@@ -75,7 +75,7 @@ class Compute(Settings):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32."""
     zero_stage: int | None = Field(None, ge=0, le=3)
-    """The DeepSpeed ZeRO stage. Unset: 2, or 3 when parameters are offloaded."""
+    """The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs."""
     offload: list[Literal["optimizer", "parameters", "frozen"]] = Field([], max_length=3)
     """What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models."""
     gradient_checkpointing: bool = False

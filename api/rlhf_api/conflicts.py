@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from rlhf_api.compute import Compute
-from rlhf_api.spec import Spec, TrainingPhase
+from rlhf_api.rewards import SHARE_OF_STALL_TIMEOUT, RewardSection
+from rlhf_api.spec import GangPhase, PhaseName, Spec
+from rlhf_api.training import Ppo
 
 _ZERO_PLUS_PLUS_KEYS = ("zero_quantized_weights", "zero_hpz_partition_size", "zero_quantized_gradients")
 
@@ -13,13 +15,16 @@ def find_conflicts(spec: Spec) -> list[str]:
     for phase in spec.phases:
         found += _compute_conflicts(spec, phase)
     if "ppo" in spec.phases:
-        found += _ppo_conflicts(spec)
+        found += [*_ppo_conflicts(spec), *_advantage_conflicts(spec.ppo)]
+    for section in spec.reward_sections:
+        found += _reward_conflicts(spec, section)
+    found += _verdict_conflicts(spec)
     return list(dict.fromkeys(found))
 
 
-def compute_field(spec: Spec, phase: TrainingPhase, name: str) -> str:
+def compute_field(spec: Spec, phase: PhaseName, name: str) -> str:
     """The place in the manifest from which a phase gets one of its compute settings."""
-    section = f"spec.{phase}" if name in spec.training(phase).compute.model_fields_set else "spec"
+    section = f"spec.{spec.compute_section(phase)}" if name in spec.own_compute(phase).model_fields_set else "spec"
     return f"{section}.compute.{Compute.model_fields[name].alias}"
 
 
@@ -32,7 +37,7 @@ def _data_conflicts(spec: Spec) -> Iterator[str]:
             yield f"{where} is [pretrain], but spec.ppo.pretrainCoefficient is 0; raise it or remove the source"
 
 
-def _compute_conflicts(spec: Spec, phase: TrainingPhase) -> Iterator[str]:
+def _compute_conflicts(spec: Spec, phase: GangPhase) -> Iterator[str]:
     compute = spec.compute_for(phase)
     stage, offload, gpus, processes, precision, deepspeed = (
         compute_field(spec, phase, name)
@@ -73,7 +78,8 @@ def _ppo_conflicts(spec: Spec) -> Iterator[str]:
             f"spec.ppo.miniBatchSize ({ppo.mini_batch_size})"
         )
     if not ppo.kl.coefficient:
-        for field, value in (("kl.target", ppo.kl.target), ("guards.maxKl", ppo.guards.max_kl)):
+        needing = {"kl.target": ppo.kl.target, "kl.applyTo": ppo.kl.apply_to, "guards.maxKl": ppo.guards.max_kl}
+        for field, value in needing.items():
             if value is not None:
                 yield f"spec.ppo.{field} needs the reference model, which spec.ppo.kl.coefficient: 0 leaves out"
     if ppo.kl.target is not None and ppo.kl.horizon < ppo.batch_size:
@@ -85,12 +91,48 @@ def _ppo_conflicts(spec: Spec) -> Iterator[str]:
         )
     if ppo.pretrain_coefficient and not any(source.use == ["pretrain"] for source in spec.data.sources):
         yield "spec.ppo.pretrainCoefficient is set, but none of spec.data.sources has use: [pretrain]"
-    if "reward" not in spec.phases and any(term.phase for term in ppo.rewards):
-        yield (
-            "spec.ppo.rewards uses the reward phase's model, but spec.phases has no reward; "
-            "add that phase, or list a function in spec.ppo.rewards"
-        )
-    names = [term.name for term in ppo.rewards]
-    for index, name in enumerate(names):
-        if (first := names.index(name)) != index:
-            yield f"spec.ppo.rewards[{index}].name and spec.ppo.rewards[{first}].name are both {name}; rename one"
+
+
+def _advantage_conflicts(ppo: Ppo) -> Iterator[str]:
+    method, usual = f"spec.ppo.advantage: {ppo.advantage}", Ppo()
+    if not ppo.has_critic and ppo.samples_per_prompt < 2:
+        yield f"{method} compares the responses to a prompt, so spec.ppo.samplesPerPrompt must be 2 or more"
+    methods = dict.fromkeys(("critic", "gamma", "lambda_", "whiten_advantages"), "gae") | {"scale_groups": "grpo"}
+    for name, needed in methods.items():
+        if ppo.advantage != needed and ppo.model_dump(include={name}) != usual.model_dump(include={name}):
+            yield f"spec.ppo.{Ppo.model_fields[name].alias} is for {needed}, and does nothing with {method}; remove it"
+
+
+def _reward_conflicts(spec: Spec, section: RewardSection) -> Iterator[str]:
+    field, terms = f"spec.{section}.rewards", spec.rewards(section)
+    if "reward" not in spec.phases and any(term.phase for term in terms):
+        if section == "ppo" and "ppo" not in spec.phases:
+            yield "spec.phases has evaluate, which needs a judge; add the reward phase, or set spec.evaluate.rewards"
+        else:
+            yield (
+                f"{field} uses the reward phase's model, but spec.phases has no reward; "
+                f"add that phase, or list a function in {field}"
+            )
+    names, longest = [term.name for term in terms], spec.stall_timeout_seconds * SHARE_OF_STALL_TIMEOUT
+    for index, term in enumerate(terms):
+        if (first := names.index(term.name)) != index:
+            yield f"{field}[{index}].name and {field}[{first}].name are both {term.name}; rename one"
+        if term.timeout_seconds and term.timeout_seconds > longest:
+            yield (
+                f"{field}[{index}].timeoutSeconds may be at most {longest:g}, nine tenths of "
+                "spec.stallTimeoutSeconds; lower it, or raise that"
+            )
+
+
+def _verdict_conflicts(spec: Spec) -> Iterator[str]:
+    nothing_held_out = "needs held-out rows, but spec.data.evalFraction is 0 and no source has use: [eval]"
+    if "evaluate" in spec.phases and not spec.policy_phases:
+        yield "spec.phases has evaluate, but none of sft, dpo and ppo, so there is no new model to compare"
+    if "evaluate" in spec.phases and not spec.data.holds_out:
+        yield f"spec.phases has evaluate, which {nothing_held_out}"
+    if "reward" in spec.phases and spec.reward.min_accuracy is not None and not spec.data.holds_out:
+        yield f"spec.reward.minAccuracy {nothing_held_out}"
+    if "evaluate" not in spec.phases and spec.evaluate.min_win_rate is not None:
+        yield "spec.evaluate.minWinRate is a gate, but spec.phases has no evaluate; add that phase, or remove the gate"
+    if "reward" not in spec.phases and spec.reward.min_accuracy is not None:
+        yield "spec.reward.minAccuracy is a gate, but spec.phases has no reward; add that phase, or remove the gate"

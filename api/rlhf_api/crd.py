@@ -41,7 +41,7 @@ def build_crd() -> Schema:
     name_rule = f"size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
     reuse_rule = "!has(self.spec.reuseFrom) || self.spec.reuseFrom != self.metadata.name"
     root = {
-        "description": "Aligns a language model: supervised fine-tuning, a reward model, then PPO.",
+        "description": "Aligns a language model: fine-tuning, DPO, a reward model, PPO or GRPO, and a verdict.",
         "type": "object",
         "required": ["spec"],
         _RULES: [
@@ -155,6 +155,10 @@ def _spec_rules() -> list[Schema]:
         ),
         "spec.ppo.guards.maxKl needs the reference model, which spec.ppo.kl.coefficient: 0 leaves out": (
             f"{no_reference} && has(self.ppo.guards) && has(self.ppo.guards.maxKl)"
+        ),
+        "spec.ppo.samplesPerPrompt must be 2 or more for grpo and rloo": (
+            "has(self.ppo.advantage) && self.ppo.advantage != 'gae'"
+            " && (!has(self.ppo.samplesPerPrompt) || self.ppo.samplesPerPrompt < 2)"
         ),
         "spec.ppo.critic.warmupSteps must be below spec.ppo.maxSteps, or the actor never learns": (
             "has(self.ppo.maxSteps) && has(self.ppo.critic) && has(self.ppo.critic.warmupSteps)"

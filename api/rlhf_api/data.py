@@ -6,7 +6,7 @@ from pydantic import Field
 
 from rlhf_api.base import Settings
 
-Use = Literal["sft", "reward", "ppo", "pretrain", "eval"]
+Use = Literal["sft", "dpo", "reward", "ppo", "pretrain", "eval"]
 
 
 class Columns(Settings):
@@ -20,20 +20,24 @@ class Columns(Settings):
     """The column that holds the other answer."""
     text: str | None = None
     """The column that holds plain text for the pretraining mix."""
+    messages: str | None = None
+    """The column that holds a whole conversation, as a list of messages."""
 
 
 class Source(Settings):
     path: str = Field(min_length=1, max_length=4096)
-    """A JSONL file. A relative path starts at the manifest's folder, or at /workspace on a cluster."""
+    """A file, folder or glob: on disk, or at s3://, gs:// or hf://. Relative to the manifest, or to /workspace."""
     columns: Columns = Columns()
-    """Column names, where they differ from prompt, response, chosen, rejected and text."""
-    use: list[Use] | None = Field(None, min_length=1, max_length=5)
+    """Column names, where the layout is not recognised."""
+    use: list[Use] | None = Field(None, min_length=1, max_length=6)
     """What the rows are for. Unset: every listed phase that the layout can feed."""
 
 
 class PhaseShares(Settings):
     sft: float = Field(2, gt=0)
     """The share of prompts for SFT."""
+    dpo: float = Field(4, gt=0)
+    """The share of prompts for DPO."""
     reward: float = Field(4, gt=0)
     """The share of prompts for the reward model."""
     ppo: float = Field(4, gt=0)
@@ -49,13 +53,19 @@ class Data(Settings):
     """Give every row to each phase that uses its source, instead of cutting it."""
     eval_fraction: float = Field(0.05, ge=0, lt=1)
     """The share of prompts held out, unless a source has use: [eval]."""
+    max_dropped_fraction: float = Field(0.1, ge=0, le=1)
+    """prepare fails if more of the rows than this are faulty. Rows lost to the token limits do not count."""
     max_prompt_tokens: int = Field(256, ge=1)
     """The longest prompt, chat template included."""
     max_response_tokens: int = Field(256, ge=1)
     """The longest answer, end token included. Longer ones are cut, and PPO stops sampling here."""
     long_prompts: Literal["truncate", "drop"] = "truncate"
-    """Whether a prompt that is too long is cut from the left, or its row dropped."""
+    """Whether a prompt that is too long loses its oldest turns and then its start, or its row is dropped."""
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template. Unset: the tokenizer's; without one, plain prompt + response + EOS."""
     system_prompt: str | None = Field(None, min_length=1)
-    """A system message put before every prompt."""
+    """A system message put before every prompt that has none of its own."""
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_fraction) or any(source.use == ["eval"] for source in self.sources)

@@ -31,6 +31,9 @@ _PATTERN_RULES = {
     "size": "must be a size such as 500Gi or 2Ti",
     "folder": "must be a relative path of plain names, such as rewards or data/extra",
     "reuseFrom": NAME_RULE,
+    "url": "must start with http:// or https://, and hold no spaces",
+    "tokenEnv": "must be the name of an environment variable, not the token itself",
+    "project": "must not hold any of / \\ # ? % :",
     "function": "must be written file.py:function_name",
     "name": "must start with a letter and hold only letters, digits, - and _",
 }
@@ -141,6 +144,8 @@ def _describe(error: ErrorDetails) -> str:
         rule = "must be text, so put it in quotes"
     else:
         rule = re.sub(r"^\w+ should", "must", error["msg"]).replace(" after validation", "")
+    if location[-1:] == ("tokenEnv",):
+        return f"{field}: {rule}"
     return f"{field}: {rule}; found {error['input']!r:.60}"
 
 

@@ -21,6 +21,7 @@ class Outcome(StrEnum):
     SUCCEEDED = "Succeeded"
     INVALID_SPEC = "InvalidSpec"
     INVALID_DATA = "InvalidData"
+    GATE_FAILED = "GateFailed"
     DIVERGED = "Diverged"
     INTERRUPTED = "Interrupted"
     CRASHED = "Crashed"
@@ -45,6 +46,7 @@ _EXIT_CODES = {
     Outcome.START_TIMEOUT: 1,
     Outcome.INVALID_SPEC: 2,
     Outcome.INVALID_DATA: 2,
+    Outcome.GATE_FAILED: 3,
     Outcome.DIVERGED: 3,
     Outcome.INTERRUPTED: 143,
 }
@@ -72,6 +74,16 @@ class Interrupted(PhaseError):
     outcome = Outcome.INTERRUPTED
 
 
+class Unreachable(PhaseError):
+    """A service did not answer. It may later, so the phase is worth another attempt."""
+
+    outcome = Outcome.CRASHED
+
+
+class Hung(PhaseError):
+    outcome = Outcome.HUNG
+
+
 class Report(Record):
     """How an attempt ended. It is both the pod's termination message and, once final, result.json."""
 
@@ -83,6 +95,8 @@ class Report(Record):
     steps: int = 0
     """The steps that are safe: all of them once the phase has ended for good, else those of its newest checkpoint."""
     metrics: dict[str, float] = {}
+    seconds: float = 0
+    """In a result: how long the attempt that ended the phase took, loading and saving included."""
     digests: dict[str, str] = {}
     """From prepare: a digest of each input, which `phase_keys` needs."""
     lost_peer: bool = False

@@ -8,35 +8,45 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from rlhf_api.spec import PhaseName, Spec, TrainingPhase
+from rlhf_api.rewards import DELIVERY_FIELDS, RewardSection
+from rlhf_api.spec import ALL_PHASES, PhaseName, Spec, TrainingPhase
 
 KEY_LENGTH = 12
 
 # Raise one when the same settings and inputs would teach that phase something else.
-ALGORITHM_VERSIONS: dict[PhaseName, int] = {"prepare": 1, "sft": 1, "reward": 1, "ppo": 1}
+ALGORITHM_VERSIONS: dict[PhaseName, int] = dict.fromkeys(ALL_PHASES, 1)
 
 # Names of the digests that prepare returns.
 POLICY_MODEL = "model"
 REWARD_BASE_MODEL = "reward.baseModel"
 CRITIC_MODEL = "ppo.critic.model"
 PRETRAIN_DATA = "data.pretrain"
+EVALUATION_DATA = "data.evaluate"
 
 
 def data_digest_name(phase: TrainingPhase) -> str:
     return f"data.{phase}"
 
 
-def function_digest_name(index: int) -> str:
-    return f"ppo.rewards[{index}].function"
+def function_digest_name(index: int, section: RewardSection = "ppo") -> str:
+    return f"{section}.rewards[{index}].function"
+
+
+def classifier_digest_name(index: int, section: RewardSection) -> str:
+    return f"{section}.rewards[{index}].model"
 
 
 @dataclass(frozen=True)
 class Input:
     """Something outside the manifest that prepare reads."""
 
-    kind: Literal["model", "data", "function"]
+    kind: Literal["model", "classifier", "data", "function"]
     field: str  # below spec; for models and functions, also the name of its digest
     reference: str  # a path, or for a model perhaps a hub id
+
+    @property
+    def is_model(self) -> bool:
+        return self.kind in ("model", "classifier")
 
 
 def inputs(spec: Spec) -> list[Input]:
@@ -44,24 +54,39 @@ def inputs(spec: Spec) -> list[Input]:
     if "reward" in spec.phases and spec.reward.base_model:
         found.append(Input("model", REWARD_BASE_MODEL, spec.reward.base_model))
     found += (Input("data", f"data.sources[{index}]", source.path) for index, source in enumerate(spec.data.sources))
-    if "ppo" in spec.phases:
-        if spec.ppo.critic.model:
-            found.append(Input("model", CRITIC_MODEL, spec.ppo.critic.model))
-        for index, term in enumerate(spec.ppo.rewards):
+    if "ppo" in spec.phases and spec.ppo.critic.model:
+        found.append(Input("model", CRITIC_MODEL, spec.ppo.critic.model))
+    for section in spec.reward_sections:
+        for index, term in enumerate(spec.rewards(section)):
             if term.function:
-                found.append(Input("function", function_digest_name(index), term.function.rpartition(":")[0]))
+                found.append(Input("function", function_digest_name(index, section), term.function.rpartition(":")[0]))
+            if term.model:
+                found.append(Input("classifier", classifier_digest_name(index, section), term.model))
     return found
 
 
-def phase_order(spec: Spec) -> list[PhaseName]:
-    return ["prepare", *spec.phases]
+def phase_order(spec: Spec, digests: Mapping[str, str] | None = None) -> list[PhaseName]:
+    """Without prepare's `digests`, the phases that are to be expected."""
+    order: list[PhaseName] = ["prepare", *spec.phases]
+    # Left to prepare, so that a job on a trainer image that cannot evaluate still ends well.
+    can_evaluate = spec.data.holds_out if digests is None else EVALUATION_DATA in digests
+    if "phases" not in spec.model_fields_set and can_evaluate:
+        order.append("evaluate")
+    return [*order, "export"] if spec.export.path else order
 
 
 def prepare_key(spec: Spec, stamps: Mapping[str, str] | None = None) -> str:
     """Covers all that prepare reads. `stamps` marks each local input's state, for `rlhf run`."""
-    loras = {phase: lora.target_modules for phase in spec.phases if (lora := spec.training(phase).lora)}
+    loras = {phase: lora.target_modules for phase in spec.trained if (lora := spec.training(phase).lora)}
+    terms = [term for section in spec.reward_sections for term in spec.rewards(section)]
     # Left out while unset, as in every key.
-    optional = {"files": _changed(spec.files), "trust_remote_code": spec.trust_remote_code}
+    optional = {
+        "files": _changed(spec.files),
+        "trust_remote_code": spec.trust_remote_code,
+        "labels": [[term.label, term.input] for term in terms if term.model],
+        "matched": [term.match.column for term in terms if term.match],
+        "no_critic": "ppo" in spec.phases and not spec.ppo.has_critic,
+    }
     return _key(
         "prepare",
         **{name: value for name, value in optional.items() if value},
@@ -71,39 +96,69 @@ def prepare_key(spec: Spec, stamps: Mapping[str, str] | None = None) -> str:
         phases=spec.phases,
         data=_changed(spec.data),
         inputs={item.field: item.reference for item in inputs(spec)},
-        functions=[term.function for term in spec.ppo.rewards if term.function and "ppo" in spec.phases],
+        functions=[term.function for term in terms if term.function],
         loras=loras,
         shared_critic="ppo" in spec.phases and spec.ppo.critic.shared,
     )
 
 
-def phase_keys(spec: Spec, digests: Mapping[str, str]) -> dict[TrainingPhase, str]:
-    """A key for each listed phase. Data settings count through the digest of the tokens that they produced."""
-    keys: dict[TrainingPhase, str] = {}
-    for phase in spec.phases:
-        settings = _changed(spec.training(phase))
-        for name in ("compute", "evalEverySteps", "baseModel"):
-            settings.pop(name, None)
-        reads: dict[str, Any] = {"data": digests[data_digest_name(phase)], "model": digests[POLICY_MODEL]}
-        if phase == "reward":
-            reads["model"] = digests.get(REWARD_BASE_MODEL, reads["model"])
-        if phase == "ppo":
-            _replace_references_by_digests(spec, settings, digests)
-            reads |= {"pretrain": digests.get(PRETRAIN_DATA), "builds_on": dict(keys)}
-            # Its tokens are prompts alone, so they do not show how long a response may be.
-            reads["response_tokens"] = spec.data.max_response_tokens
-        keys[phase] = _key(phase, seed=spec.seed, settings=settings, reads=reads)
+def phase_keys(spec: Spec, digests: Mapping[str, str]) -> dict[PhaseName, str]:
+    """A key for each phase after prepare. Data settings count through the digest of the tokens that they produced."""
+    keys: dict[PhaseName, str] = {}
+    for phase in spec.trained:
+        keys[phase] = _training_key(spec, phase, digests, keys)
+    if "evaluate" in phase_order(spec, digests):
+        keys["evaluate"] = _evaluation_key(spec, digests, keys)
+    if spec.export.path:
+        # Every earlier phase is in the exported card.
+        keys["export"] = _key("export", path=spec.export.path, builds_on=dict(keys))
     return keys
 
 
-def _replace_references_by_digests(spec: Spec, settings: dict[str, Any], digests: Mapping[str, str]) -> None:
-    # Moving a file changes nothing that is learnt; changing its contents does.
-    if spec.ppo.critic.model:
-        settings["critic"]["model"] = digests[CRITIC_MODEL]
-    for index, term in enumerate(spec.ppo.rewards):
+def rewards_by_content(spec: Spec, section: RewardSection, digests: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Moving a file, or waiting longer for an answer, changes nothing that is learnt; changing its contents does."""
+    described = []
+    for index, term in enumerate(spec.rewards(section)):
+        settings = {name: value for name, value in _changed(term).items() if name not in DELIVERY_FIELDS}
         if term.function:
             name = term.function.rpartition(":")[2]
-            settings["rewards"][index]["function"] = f"{digests[function_digest_name(index)]}:{name}"
+            settings["function"] = f"{digests[function_digest_name(index, section)]}:{name}"
+        if term.model:
+            settings["model"] = digests[classifier_digest_name(index, section)]
+        described.append(settings)
+    return described
+
+
+def _training_key(spec: Spec, phase: TrainingPhase, digests: Mapping[str, str], earlier: dict[PhaseName, str]) -> str:
+    settings = _changed(spec.training(phase))
+    for name in ("compute", "evalEverySteps", "baseModel", "minAccuracy"):
+        settings.pop(name, None)
+    reads: dict[str, Any] = {"data": digests[data_digest_name(phase)], "model": digests[POLICY_MODEL]}
+    if phase == "reward":
+        reads["model"] = digests.get(REWARD_BASE_MODEL, reads["model"])
+    if phase in ("dpo", "ppo"):
+        reads["builds_on"] = dict(earlier)
+    if phase == "ppo":
+        if spec.ppo.critic.model:
+            settings["critic"]["model"] = digests[CRITIC_MODEL]
+        if "rewards" in settings:
+            settings["rewards"] = rewards_by_content(spec, "ppo", digests)
+        # Its tokens are prompts alone, so they do not show how long a response may be.
+        reads |= {"pretrain": digests.get(PRETRAIN_DATA), "response_tokens": spec.data.max_response_tokens}
+    return _key(phase, seed=spec.seed, settings=settings, reads=reads)
+
+
+def _evaluation_key(spec: Spec, digests: Mapping[str, str], earlier: dict[PhaseName, str]) -> str:
+    return _key(
+        "evaluate",
+        seed=spec.seed,
+        prompts=spec.evaluate.prompts,
+        temperature=spec.evaluate.temperature,
+        judges=rewards_by_content(spec, spec.judges_section, digests),
+        data=digests[EVALUATION_DATA],
+        response_tokens=spec.data.max_response_tokens,
+        builds_on=dict(earlier),
+    )
 
 
 def _changed(value: Any) -> Any:

@@ -32,5 +32,12 @@ class Redactor:
         return _URL_CREDENTIALS.sub(REDACTED, text)
 
 
+def without_credentials(reference: str) -> str:
+    """A path or an address as it may be published: a URL loses its user, password and query."""
+    if not reference.startswith(("http://", "https://")):
+        return _URL_CREDENTIALS.sub(REDACTED, reference)
+    return _URL_CREDENTIALS.sub(REDACTED, reference).partition("?")[0]
+
+
 def _has_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _POINTER_NAME.search(name)

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,9 @@ from typing import Any, Literal
 from pydantic import field_serializer
 
 from rlhf_api.base import Record
+from rlhf_api.findings import Findings
 from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.pipeline import phase_keys, prepare_key
 from rlhf_api.spec import PhaseName, Spec
 
 WORKSPACE = "/workspace"
@@ -17,11 +20,11 @@ CLUSTER_RUNS_ROOT = f"{WORKSPACE}/runs"
 RENDEZVOUS_PORT = 29500
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
     """Readers, on this node or another, see the whole file or none of it."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
+        file.writelines([text] if isinstance(text, str) else text)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
@@ -56,6 +59,10 @@ class PhaseFolder:
         return self.path / "dropped.jsonl"
 
     @property
+    def findings(self) -> Path:
+        return self.path / "findings.json"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
@@ -75,6 +82,15 @@ class PhaseFolder:
         """None until the phase has ended for good."""
         return Report.model_validate_json(self.result.read_bytes()) if self.result.exists() else None
 
+    def read_findings(self) -> Findings | None:
+        """None if the prepare that ran here wrote none."""
+        return Findings.model_validate_json(self.findings.read_bytes()) if self.findings.exists() else None
+
+    def read_samples(self) -> list["Sample"]:
+        """A line that is still being written is left out."""
+        lines = self.samples.read_bytes().split(b"\n")[:-1] if self.samples.exists() else []
+        return [Sample.model_validate_json(line) for line in lines]
+
     def write_result(self, report: Report) -> None:
         write_atomically(self.result, report.model_dump_json(indent=2) + "\n")
 
@@ -90,6 +106,14 @@ class RunFolder:
     def inputs(self) -> Path:
         """Models, files and prepared tokens, each in a folder named by its digest."""
         return self.path / "inputs"
+
+    @property
+    def outline(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     def point_at(self, phase: PhaseName, key: str) -> None:
         """Moves the link that shows people a phase's current folder."""
@@ -120,7 +144,7 @@ class PhaseRequest(Record):
     digests: dict[str, str] = {}
     """What prepare returned; empty for prepare itself."""
     stamps: dict[str, str] = {}
-    """For prepare under `rlhf run`: by reference, a value that changes whenever that local input does."""
+    """Under `rlhf run`: by reference, a value that changes whenever that local input does."""
     base_folder: Path
     """Where the manifest's relative paths start."""
     files_folder: Path | None = None
@@ -147,6 +171,14 @@ class PhaseRequest(Record):
     @property
     def folder(self) -> PhaseFolder:
         return self.run.phase(self.phase, self.key)
+
+    @property
+    def prepared(self) -> PhaseFolder:
+        return self.run.phase("prepare", prepare_key(self.spec, self.stamps))
+
+    def folder_of(self, phase: PhaseName) -> PhaseFolder:
+        """Of any phase of this job after prepare."""
+        return self.run.phase(phase, phase_keys(self.spec, self.digests)[phase])
 
     def report(self, outcome: Outcome, message: str = "") -> Report:
         return Report(phase=self.phase, key=self.key, outcome=outcome, message=message)

@@ -1,6 +1,6 @@
 """The RLHFJob as users write it."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeGuard, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -8,7 +8,9 @@ from rlhf_api.base import PhaseName as PhaseName
 from rlhf_api.base import Settings
 from rlhf_api.compute import Checkpoint, Compute, EnvFromSource, EnvVar, FileSource, Storage
 from rlhf_api.data import Data
-from rlhf_api.training import PhaseSettings, Ppo, Reward, Sft, Training
+from rlhf_api.results import Evaluate, Export, Tracking
+from rlhf_api.rewards import RewardSection, RewardTerm
+from rlhf_api.training import Dpo, PhaseSettings, Ppo, Reward, Sft, Training
 
 GROUP = "rlhf.dev"
 VERSION = "v1alpha1"
@@ -24,12 +26,22 @@ NAME_RULE = (
     "start with a letter and not end with a hyphen"
 )
 
-TrainingPhase = Literal["sft", "reward", "ppo"]
+TrainingPhase = Literal["sft", "dpo", "reward", "ppo"]
 TRAINING_PHASES: tuple[TrainingPhase, ...] = get_args(TrainingPhase)
+# Those that spec.phases can list. They run on the ranks that compute describes.
+GangPhase = Literal["sft", "dpo", "reward", "ppo", "evaluate"]
+GANG_PHASES: tuple[GangPhase, ...] = get_args(GangPhase)
+ALL_PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
+DEFAULT_PHASES: list[GangPhase] = ["sft", "reward", "ppo"]
 
 STORAGE_REQUIRED = (
     "spec.storage: is required on a cluster; add `storage: {claimName: NAME}` or `storage: {size: 100Gi}`"
 )
+
+
+def runs_as_gang(phase: str) -> TypeGuard[GangPhase]:
+    """The others, prepare and export, run in one pod without GPUs."""
+    return phase in GANG_PHASES
 
 
 class Spec(Settings):
@@ -37,8 +49,8 @@ class Spec(Settings):
     """The model to align: a Hugging Face hub id, id@revision, or a folder."""
     trust_remote_code: bool = False
     """Run the Python files that come with a model. Pin such a model with id@revision."""
-    phases: list[TrainingPhase] = Field(list(TRAINING_PHASES), min_length=1, max_length=3)
-    """The phases to run after prepare. They always run in the order sft, reward, ppo."""
+    phases: list[GangPhase] = Field(DEFAULT_PHASES, min_length=1, max_length=5)
+    """Always run in the order sft, dpo, reward, ppo, evaluate. Unset, evaluate follows if any prompt is held out."""
     seed: int = Field(1234, ge=0, le=2**32 - 1)
     """Decides the data split, the order of rows, new weights and every sampled token."""
     revision: str = ""
@@ -53,10 +65,14 @@ class Spec(Settings):
     """The phase that fetches, checks and tokenises the inputs, in one pod without GPUs."""
     sft: Sft = Sft()
     """Supervised fine-tuning."""
+    dpo: Dpo = Dpo()
+    """Direct preference optimisation on pairs."""
     reward: Reward = Reward()
     """Training of the reward model on pairs."""
     ppo: Ppo = Ppo()
-    """Proximal policy optimisation against the rewards."""
+    """Reinforcement learning against the rewards: PPO, GRPO or RLOO."""
+    evaluate: Evaluate = Evaluate()
+    """The comparison of the final model with the one that its last phase started from."""
 
     compute: Compute = Compute()
     """Where and how the phases run."""
@@ -72,6 +88,10 @@ class Spec(Settings):
     """The volume that holds inputs and results. Required on a cluster."""
     checkpoint: Checkpoint = Checkpoint()
     """When a phase saves what it needs to resume."""
+    tracking: Tracking = Tracking()
+    """Where metrics go, besides the run folder and Prometheus."""
+    export: Export = Export()
+    """Where the final model is copied, in one pod without GPUs."""
     suspend: bool = False
     """On a cluster: checkpoint, free the nodes, and wait until this is false again."""
     max_restarts: int = Field(3, ge=0)
@@ -83,34 +103,81 @@ class Spec(Settings):
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
     """On a cluster: remove a finished job's Jobs and pods after this long. The RLHFJob and its results stay."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _evaluate_is_certain_once_it_has_settings(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("evaluate") and given.get("phases") is None:
+            return given | {"phases": [*DEFAULT_PHASES, "evaluate"]}
+        return given
+
     @field_validator("phases")
     @classmethod
-    def _in_running_order(cls, phases: list[TrainingPhase]) -> list[TrainingPhase]:
-        return [phase for phase in TRAINING_PHASES if phase in phases]
+    def _in_running_order(cls, phases: list[GangPhase]) -> list[GangPhase]:
+        return [phase for phase in GANG_PHASES if phase in phases]
+
+    @model_validator(mode="after")
+    def _prepare_and_export_are_one_plain_pod(self) -> Self:
+        for phase, settings in {"prepare": self.prepare, "export": self.export}.items():
+            for name in sorted(settings.compute.model_fields_set - {"node_pool", "resources", "queue", "pod_template"}):
+                raise ValueError(
+                    f"{phase}.compute.{Compute.model_fields[name].alias} cannot be set: {phase} runs in one pod "
+                    "without GPUs, and takes only nodePool, resources, queue and podTemplate"
+                )
+        return self
+
+    @property
+    def trained(self) -> list[TrainingPhase]:
+        return [phase for phase in TRAINING_PHASES if phase in self.phases]
+
+    @property
+    def policy_phases(self) -> list[TrainingPhase]:
+        """Each of these starts from the model of the one before it."""
+        return [phase for phase in self.trained if phase != "reward"]
+
+    @property
+    def final_phase(self) -> TrainingPhase:
+        """The one whose model is the job's result."""
+        return (self.policy_phases or self.trained)[-1]
+
+    @property
+    def judges_section(self) -> RewardSection:
+        return "evaluate" if self.evaluate.rewards else "ppo"
+
+    @property
+    def reward_sections(self) -> list[RewardSection]:
+        """Those whose rewards a listed phase calls."""
+        sections: list[RewardSection] = ["ppo"] if "ppo" in self.phases else []
+        return list(dict.fromkeys([*sections, self.judges_section])) if "evaluate" in self.phases else sections
+
+    def rewards(self, section: RewardSection) -> list[RewardTerm]:
+        return self.ppo.rewards if section == "ppo" else self.evaluate.rewards or []
+
+    def starts_from(self, phase: TrainingPhase) -> TrainingPhase | None:
+        """The phase whose policy this one goes on from. None: it starts from an input."""
+        policies = self.policy_phases
+        return policies[policies.index(phase) - 1] if phase in policies[1:] else None
 
     def training(self, phase: TrainingPhase) -> Training:
         settings: Training = getattr(self, phase)
         return settings
 
+    def compute_section(self, phase: PhaseName) -> PhaseName:
+        """Whose compute a phase runs with. An evaluate that is not listed needs what its model was trained on."""
+        return "ppo" if phase == "evaluate" and phase not in self.phases else phase
+
+    def own_compute(self, phase: PhaseName) -> Compute:
+        settings: PhaseSettings = getattr(self, self.compute_section(phase))
+        return settings.compute
+
     def compute_for(self, phase: PhaseName) -> Compute:
-        if phase != "prepare":
-            return self.compute.overridden_by(self.training(phase).compute, f"spec.{phase}.compute")
-        # The pool and resources are sized for training, and prepare must not wait for a GPU node.
-        inherited = Compute().model_copy(update={"pod_template": self.compute.pod_template})
-        return inherited.overridden_by(self.prepare.compute, "spec.prepare.compute")
+        # The pool and resources are sized for training, and prepare and export must not wait for a GPU node.
+        plain = Compute().model_copy(update={"pod_template": self.compute.pod_template})
+        inherited = self.compute if runs_as_gang(phase) else plain
+        return inherited.overridden_by(self.own_compute(phase), f"spec.{self.compute_section(phase)}.compute")
 
     def as_written(self) -> dict[str, Any]:
         """Only what the user set: a phase's compute overrides exactly the fields that it names."""
         return self.model_dump(mode="json", exclude_unset=True)
-
-    @model_validator(mode="after")
-    def _prepare_is_one_plain_pod(self) -> Self:
-        for name in sorted(self.prepare.compute.model_fields_set - {"node_pool", "resources", "queue", "pod_template"}):
-            raise ValueError(
-                f"prepare.compute.{Compute.model_fields[name].alias} cannot be set: prepare runs in one pod "
-                "without GPUs, and takes only nodePool, resources, queue and podTemplate"
-            )
-        return self
 
 
 class Job(Settings):

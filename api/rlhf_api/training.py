@@ -6,8 +6,10 @@ from pydantic import Field, model_validator
 
 from rlhf_api.base import Settings
 from rlhf_api.compute import Compute
+from rlhf_api.rewards import RewardTerm as RewardTerm
 
 Schedule = Literal["constant", "linear", "cosine"]
+LossAverage = Literal["token", "sequence", "constant"]
 Pooling = Literal["last", "mean", "max"]
 
 
@@ -53,6 +55,13 @@ class Sft(Training):
     """Also learn to predict the prompt's tokens."""
 
 
+class Dpo(Training):
+    learning_rate: float = Field(1e-6, gt=0)
+    """AdamW's peak learning rate."""
+    beta: float = Field(0.1, gt=0)
+    """How closely the policy is held to the model that it starts from."""
+
+
 class Reward(Training):
     base_model: str | None = Field(None, min_length=1)
     """The language model that the reward model starts from. Unset: spec.model."""
@@ -60,6 +69,8 @@ class Reward(Training):
     """How the response's per-token scores become one. It is recorded in the saved model's config."""
     loss: Literal["endToken", "span"] = "endToken"
     """Compare the pooled scores of a pair, or the scores at every position after the pair diverges."""
+    min_accuracy: float | None = Field(None, ge=0, le=1)
+    """A gate: below this held-out accuracy, the job stops after this phase."""
 
     @model_validator(mode="after")
     def _span_trains_no_maximum(self) -> Self:
@@ -82,6 +93,8 @@ class Kl(Settings):
     """Turns on the adaptive controller, which steers the KL of a response to this many nats."""
     horizon: int = Field(10000, ge=1)
     """The number of responses over which the adaptive controller moves the coefficient by up to 20%."""
+    apply_to: Literal["reward", "loss"] | None = None
+    """Whether the penalty is taken from the reward or added to the loss. Unset: loss for grpo, else reward."""
 
 
 class Critic(Settings):
@@ -116,23 +129,6 @@ class Score(Settings):
     """Subtracted from the score of a response that was cut off."""
 
 
-class RewardTerm(Settings):
-    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$", max_length=63)
-    """Its name in metrics and messages."""
-    weight: float = 1
-    """Its weight in the sum."""
-    phase: Literal["reward"] | None = None
-    """Score with the model that this phase trained."""
-    function: str | None = Field(None, pattern=r"^.+\.py:[A-Za-z_][A-Za-z0-9_]*$", max_length=4096)
-    """Score with a Python function, written file.py:name."""
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if (self.phase is None) == (self.function is None):
-            raise ValueError("set exactly one of phase and function")
-        return self
-
-
 class Guards(Settings):
     max_kl: float | None = Field(None, gt=0)
     """End as Diverged when the mean KL of a response exceeds this many nats."""
@@ -141,6 +137,8 @@ class Guards(Settings):
 
 
 class Ppo(Training):
+    advantage: Literal["gae", "grpo", "rloo"] = "gae"
+    """gae learns a critic. grpo and rloo compare a prompt's responses, so samplesPerPrompt must be 2 or more."""
     batch_size: int = Field(64, ge=1)
     """Responses sampled in a step, over all ranks."""
     learning_rate: float = Field(3e-6, gt=0)
@@ -159,8 +157,14 @@ class Ppo(Training):
     """How far the probability ratio may move from 1 before the policy loss is clipped."""
     final_clip_range: float | None = Field(None, gt=0)
     """clipRange moves to this, linearly, over the run."""
+    upper_clip_range: float | None = Field(None, gt=0)
+    """How far the ratio may rise above 1, where that should differ from clipRange, as in DAPO."""
+    loss_average: LossAverage = "token"
+    """Each token counts alike (DAPO), or each response does, or sums are divided by maxResponseTokens (Dr. GRPO)."""
+    scale_groups: bool = True
+    """For grpo: divide advantages by their group's standard deviation. Dr. GRPO does not."""
     gamma: float = Field(1, ge=0, le=1)
-    """The discount for each token."""
+    """For gae: the discount for each token."""
     lambda_: float = Field(0.95, ge=0, le=1, alias="lambda")
     """GAE's lambda."""
     kl: Kl = Kl()
@@ -168,9 +172,9 @@ class Ppo(Training):
     entropy_coefficient: float = Field(0, ge=0)
     """The weight of the entropy bonus."""
     whiten_advantages: bool = True
-    """Bring a step's advantages to mean 0 and variance 1."""
+    """For gae: bring a step's advantages to mean 0 and variance 1."""
     critic: Critic = Critic()
-    """The value model."""
+    """For gae: the value model."""
     score: Score = Score()
     """How scores are shaped before they become rewards."""
     pretrain_coefficient: float = Field(0, ge=0)
@@ -183,3 +187,15 @@ class Ppo(Training):
     """The score is the weighted sum of these."""
     guards: Guards = Guards()
     """Limits at which PPO stops, and keeps the best model from before the breach."""
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def has_separate_critic(self) -> bool:
+        return self.has_critic and not self.critic.shared
+
+    @property
+    def kl_is_in_loss(self) -> bool:
+        return self.kl.apply_to == "loss" or (self.kl.apply_to is None and self.advantage == "grpo")

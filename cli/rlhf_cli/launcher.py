@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from rlhf_api.metrics import Progress
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import TRAINING_PHASES
 from rlhf_cli.errors import CommandError
 from rlhf_cli.log import LOG_NAME, relaying_warnings
 from rlhf_cli.progress import showing_progress
@@ -23,7 +24,7 @@ from rlhf_cli.terminal import warn
 
 _POLL_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_TRAINER_PACKAGES = ("torch", "deepspeed", "transformers", "peft", "tensorboard", "prometheus_client")
+_TRAINER_PACKAGES = ("torch", "deepspeed", "transformers", "peft", "tensorboard", "prometheus_client", "pyarrow")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _follow(
         if len(received) > relayed:
             process.send_signal(signal.SIGQUIT if relayed else signal.SIGTERM)  # the second means "without saving"
             relayed += 1
-            if relayed == 1 and request.phase != "prepare":
+            if relayed == 1 and request.phase in TRAINING_PHASES:
                 with suppress(OSError):  # after SIGHUP there is no terminal
                     warn(
                         f"{request.phase:8} saving a checkpoint, within {request.spec.checkpoint.grace_seconds} s. "

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from rlhf_api.gates import failed_gate, gates
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.pipeline import phase_keys, prepare_key
 from rlhf_api.runs import PhaseFolder, PhaseRequest, RunFolder
-from rlhf_api.spec import Job
+from rlhf_api.spec import TRAINING_PHASES, Job
 from rlhf_cli.environment import cluster_only_notes, job_variables
 from rlhf_cli.errors import BAD_INPUT, CommandError
 from rlhf_cli.launcher import launch, require_trainer
@@ -20,15 +21,45 @@ from rlhf_cli.reuse import wait_for_source
 from rlhf_cli.stamps import stamp_inputs
 from rlhf_cli.summary import print_summary
 from rlhf_cli.terminal import warn
+from rlhf_report.page import update_report
+
+_KEPT = (Outcome.SUCCEEDED, Outcome.DIVERGED)
 
 
 def run_job(job: Job, base_folder: Path, output: Path, processes: int | None) -> None:
+    first, run, variables = _begin(job, base_folder, output, processes)
+    with lock_run_folder(run) as lock:
+        reports = list(_run_phases(first, run, variables, lock))
+        last = reports[-1]
+        # Also where no trainer ran: a gate may have moved.
+        update_report(first.model_copy(update={"digests": reports[0].digests}), last, warn)
+    if last.outcome in _KEPT or last.phase == "export":
+        print_summary(run, [report for report in reports if report.outcome in _KEPT])
+    if last.outcome is not Outcome.SUCCEEDED:
+        raise _failure(last, run.phase(last.phase, last.key))
+    if why := failed_gate(gates(job.spec), last.phase, last.metrics):
+        raise CommandError(f"{Outcome.GATE_FAILED}: {why}", Outcome.GATE_FAILED.exit_code)
+
+
+def prepare_job(job: Job, base_folder: Path, output: Path) -> PhaseFolder:
+    """`rlhf run` with the same output goes on from it."""
+    first, run, variables = _begin(job, base_folder, output, None)
+    with lock_run_folder(run) as lock:
+        report = _run_phase(first, run, variables, lock)
+    folder = run.phase("prepare", first.key)
+    if report.outcome is not Outcome.SUCCEEDED:
+        raise _failure(report, folder)
+    return folder
+
+
+def _begin(
+    job: Job, base_folder: Path, output: Path, processes: int | None
+) -> tuple[PhaseRequest, RunFolder, dict[str, str]]:
     require_trainer()
     variables = job_variables(job.spec)
     for note in cluster_only_notes(job.spec):
         warn(note)
-    run = RunFolder(output / job.name)
-    stamps = stamp_inputs(job.spec, base_folder)
+    stamps = stamp_inputs(job.spec, base_folder, output)
     first = PhaseRequest(
         name=job.name,
         phase="prepare",
@@ -39,17 +70,11 @@ def run_job(job: Job, base_folder: Path, output: Path, processes: int | None) ->
         runs_root=output.absolute(),
         processes=processes,
     )
-    with lock_run_folder(run) as lock:
-        reports = list(_run_phases(first, run, variables, lock))
-    last = reports[-1]
-    if last.outcome in (Outcome.SUCCEEDED, Outcome.DIVERGED):
-        print_summary(run, reports)
-    if last.outcome is not Outcome.SUCCEEDED:
-        raise _failure(last, run.phase(last.phase, last.key))
+    return first, RunFolder(output / job.name), variables
 
 
 def _run_phases(first: PhaseRequest, run: RunFolder, variables: Mapping[str, str], lock: int) -> Iterator[Report]:
-    """Each phase's report, up to the first that did not succeed."""
+    """Each phase's report, up to the first that did not succeed or does not pass its gate."""
     yield (report := _run_phase(first, run, variables, lock))
     if report.outcome is not Outcome.SUCCEEDED:
         return
@@ -57,9 +82,9 @@ def _run_phases(first: PhaseRequest, run: RunFolder, variables: Mapping[str, str
     keys = phase_keys(first.spec, digests)
     announce(lock, Intent(reuse_from=first.spec.reuse_from, keys=keys))
     for phase, key in keys.items():
-        request = first.model_copy(update={"phase": phase, "key": key, "digests": digests, "stamps": {}})
+        request = first.model_copy(update={"phase": phase, "key": key, "digests": digests})
         yield (report := _run_phase(request, run, variables, lock))
-        if report.outcome is not Outcome.SUCCEEDED:
+        if report.outcome is not Outcome.SUCCEEDED or failed_gate(gates(first.spec), phase, report.metrics):
             return
 
 
@@ -89,8 +114,8 @@ def _run_phase(request: PhaseRequest, run: RunFolder, variables: Mapping[str, st
 def _where_stopped(report: Report) -> str:
     if not report.outcome.retryable:
         return f"after {report.phase}"
-    if report.phase == "prepare":
-        return "during prepare"
+    if report.phase not in TRAINING_PHASES:
+        return f"during {report.phase}"
     saved = f"with a checkpoint at step {report.steps}" if report.steps else "before its first checkpoint"
     return f"during {report.phase}, {saved}"
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rlhf_api.base import Record
 from rlhf_api.runs import RunFolder
-from rlhf_api.spec import TrainingPhase
+from rlhf_api.spec import PhaseName
 from rlhf_cli.errors import CommandError
 
 _LOCK_NAME = ".lock"
@@ -23,7 +23,7 @@ class Intent(Record):
     """What the holder of a lock has written in it."""
 
     reuse_from: str | None = None
-    keys: dict[TrainingPhase, str] | None = None
+    keys: dict[PhaseName, str] | None = None
     """None until its prepare has succeeded."""
 
 

@@ -14,10 +14,12 @@ from rlhf_api.outcomes import InvalidSpec, PhaseError
 from rlhf_api.pipeline import phase_order
 from rlhf_api.spec import Job, PhaseName
 from rlhf_cli.errors import BAD_INPUT, CommandError
+from rlhf_cli.inspection import USUAL_GPU_GIB, print_findings
 from rlhf_cli.kubectl import Kubectl
-from rlhf_cli.local import run_job
+from rlhf_cli.local import prepare_job, run_job
 from rlhf_cli.pod_logs import show_logs
 from rlhf_cli.render import render_yaml
+from rlhf_cli.report import make_report
 from rlhf_cli.scaffold import MANIFEST_NAME, write_starter
 from rlhf_cli.status import show_status
 from rlhf_cli.terminal import console, say, warn
@@ -36,6 +38,10 @@ app = typer.Typer(
 _CHART_DEFAULTS = OperatorSettings()
 
 Manifest = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML file that holds one RLHFJob.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Results go to DIR/<job name>.")]
+Processes = Annotated[
+    int | None, typer.Option(min=1, max=64, metavar="N", help="Ranks to train with. Default: as spec.compute asks.")
+]
 JobName = Annotated[str, typer.Argument(metavar="NAME", help="An RLHFJob on the cluster.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", metavar="NAME", help="Default: kubectl's.")]
 Context = Annotated[str | None, typer.Option(metavar="NAME", help="A kubeconfig context. Default: the current one.")]
@@ -64,12 +70,15 @@ def _global_options(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path()) -> None:
-    """Write a starter job.yaml and synthetic sample data.
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Your own pairs, in place of the sample.")] = None,
+) -> None:
+    """Write a starter job.yaml, and synthetic sample data or a reference to yours.
 
     A file that is already there is never overwritten.
     """
-    for path, written in write_starter(folder):
+    for path, written in write_starter(folder, data):
         say(f"Wrote {path}" if written else f"Kept {path}, which is already there")
     say(f"Next: rlhf run {shlex.quote(str(folder / MANIFEST_NAME))}")
 
@@ -102,21 +111,44 @@ def render(
 
 
 @app.command()
-def run(
+def inspect(
     file: Manifest,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Results go to DIR/<job name>.")] = Path(
-        "runs"
-    ),
-    processes: Annotated[
-        int | None,
-        typer.Option(min=1, max=64, metavar="N", help="Ranks to train with. Default: as spec.compute asks."),
+    output: Output = Path("runs"),
+    processes: Processes = None,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(
+            min=0.1, metavar="GIB", help=f"Of each device. Default: {USUAL_GPU_GIB}; on CPUs, this machine's."
+        ),
     ] = None,
 ) -> None:
+    """Show what is in a job's data, and the memory that each phase needs.
+
+    It runs the prepare phase, which `rlhf run` then need not repeat.
+    """
+    job = _load(file)
+    print_findings(job.spec, prepare_job(job, file.absolute().parent, output), gpu_memory, processes)
+
+
+@app.command()
+def run(file: Manifest, output: Output = Path("runs"), processes: Processes = None) -> None:
     """Run a job on this machine.
 
     Nodes, node pool and storage are ignored. A finished phase is not run again, and a stopped one resumes.
     """
     run_job(_load(file), file.absolute().parent, output, processes)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A job's run folder, such as runs/<job name>.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN/report.html.")
+    ] = None,
+    show: Annotated[bool, typer.Option("--open", help="Show it in a browser.")] = False,
+) -> None:
+    """Write a run's report: one page with the verdict, curves, answers and data. The run may still be under way."""
+    make_report(folder, output, show)
 
 
 @app.command()

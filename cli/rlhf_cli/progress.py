@@ -13,7 +13,8 @@ from rlhf_cli.terminal import console, warn
 Show = Callable[[Progress], None]
 
 _SECONDS_BETWEEN_LINES = 10
-_HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl")
+_ACTIVITIES = {"prepare": "fetching and checking inputs", "evaluate": "answering and judging", "export": "copying"}
+_HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl", "win_rate")
 
 
 def showing_progress(phase: PhaseName) -> AbstractContextManager[Show]:
@@ -33,7 +34,7 @@ def _as_bar(phase: PhaseName) -> Iterator[Show]:
         refresh_per_second=4,
         speed_estimate_period=600,  # a step can take minutes
     ) as display:
-        task = display.add_task("fetching and checking inputs" if phase == "prepare" else "starting", total=None)
+        task = display.add_task(_ACTIVITIES.get(phase, "starting"), total=None)
 
         def show(progress: Progress) -> None:
             if progress.total_steps:

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from rlhf_api.outcomes import Outcome
 from rlhf_api.runs import PhaseRequest, RunFolder
+from rlhf_api.spec import runs_as_gang
 from rlhf_cli.lock import read_intent
 from rlhf_cli.terminal import warn
 from rlhf_operator.reuse import goes_first
@@ -15,7 +16,7 @@ _POLL_SECONDS = 0.5
 
 def wait_for_source(request: PhaseRequest) -> bool:
     """Returns whether the job that spec.reuseFrom names has finished this phase under the same key."""
-    if request.spec.reuse_from is None or request.phase == "prepare":
+    if request.spec.reuse_from is None or not runs_as_gang(request.phase):
         return False
     source = RunFolder(request.runs_root / request.spec.reuse_from)
     if source_is_to_finish(request, source):

@@ -1,23 +1,43 @@
 """`rlhf init`: copies the starter job out of the package."""
 
+import json
+import os
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
+
+from rlhf_api.data_files import local_files
+from rlhf_cli.errors import CommandError
 
 MANIFEST_NAME = "job.yaml"
 _STARTER_FILES = (MANIFEST_NAME, "data/pairs.jsonl")
 
 
-def write_starter(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Each file's path, and whether it was written rather than found."""
-    for name in _STARTER_FILES:
+def write_starter(folder: Path, data: str | None = None) -> Iterator[tuple[Path, bool]]:
+    """Each file's path, and whether it was written rather than found. With `data`, only a manifest that reads it."""
+    starter = files("rlhf_cli") / "starter"
+    contents = {name: (starter / name).read_bytes() for name in _STARTER_FILES}
+    if data is not None:
+        quoted = json.dumps(_seen_from(folder, data), ensure_ascii=False).encode()
+        contents = {MANIFEST_NAME: (starter / "own-data.yaml").read_bytes().replace(b"DATA", quoted)}
+    for name, content in contents.items():
         path = folder / name
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
         try:
             with path.open("xb") as file:
-                file.write((files("rlhf_cli") / "starter" / name).read_bytes())
+                file.write(content)
         except FileExistsError:
+            if data is not None and path.read_bytes() != content:
+                raise CommandError(f"{path} is already there. Name another folder, or put {data} in it.") from None
             yield path, False
         else:
             yield path, True
+
+
+def _seen_from(folder: Path, data: str) -> str:
+    if "://" in data:
+        return data
+    if not data.isprintable() or not local_files(Path(), data):
+        raise CommandError(f"--data {data} names no data file")
+    return data if Path(data).is_absolute() else os.path.relpath(data, folder.resolve())

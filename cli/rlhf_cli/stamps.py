@@ -3,16 +3,23 @@
 import hashlib
 from pathlib import Path
 
+from rlhf_api.data_files import local_files
 from rlhf_api.pipeline import inputs
 from rlhf_api.spec import Spec
 
 
-def stamp_inputs(spec: Spec, base_folder: Path) -> dict[str, str]:
+def stamp_inputs(spec: Spec, base_folder: Path, runs_root: Path | None = None) -> dict[str, str]:
     stamps = {}
     for item in inputs(spec):
         path = base_folder / item.reference
         try:
-            stamps[item.reference] = _stamp_folder(path) if item.kind == "model" else _stamp_file(path)
+            if item.is_model:
+                stamps[item.reference] = _stamp_folder(path)
+            elif item.kind == "function" or path.is_file():
+                stamps[item.reference] = _stamp_file(path)
+            elif files := local_files(base_folder, item.reference, runs_root):
+                listing = [(name, _stamp_file(file)) for name, file in files.items()]
+                stamps[item.reference] = hashlib.sha256(ascii(listing).encode()).hexdigest()
         except (OSError, ValueError):
             continue  # a hub id, or a mistake that prepare reports with its field
     return stamps

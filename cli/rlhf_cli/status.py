@@ -10,13 +10,15 @@ from rich.live import Live
 
 from rlhf_api.outcomes import Outcome
 from rlhf_api.runs import WORKSPACE
+from rlhf_api.spec import PhaseName
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import POLL_SECONDS, Kubectl, StoredJob
 from rlhf_cli.progress import headlines
-from rlhf_cli.terminal import console, printable, say
+from rlhf_cli.terminal import aligned, console, printable, say
 
 _HEADINGS = ["PHASE", "STATE", "ATTEMPT", "STEP", "TIME", "LEFT", "LATEST"]
+_FINAL_MODELS: tuple[PhaseName, ...] = ("ppo", "dpo", "sft", "reward")
 _LONGEST_ESTIMATE = timedelta(days=999)
 
 
@@ -52,13 +54,17 @@ def describe(job: StoredJob, now: datetime) -> str:
     if not job.seen:
         lines.append(f"The operator has not yet seen this spec. If that lasts, check that it watches {namespace}.")
     if status.phases:
-        rows = [_HEADINGS, *(_row(entry, now) for entry in status.phases)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    outputs = [entry.output for entry in status.phases if entry.state is PhaseState.SUCCEEDED and entry.output]
-    if status.phase == "Succeeded" and outputs:
-        model = PurePosixPath(outputs[-1], "model").relative_to(WORKSPACE)
-        lines += ["", f"To fetch the model: {shlex.join(['rlhf', 'cp', '-n', namespace, f'{name}:{model}', '.'])}"]
+        lines += ["", *aligned([_HEADINGS, *(_row(entry, now) for entry in status.phases)])]
+    outputs = {entry.name: entry.output for entry in status.phases if entry.state is PhaseState.SUCCEEDED}
+    output = next(filter(None, map(outputs.get, _FINAL_MODELS)), None)
+    if status.phase == "Succeeded" and output:
+        folder = PurePosixPath(output).relative_to(WORKSPACE)
+        wanted = {"model": folder / "model"} | (
+            {"report": folder.parent / "report.html"} if "evaluate" in outputs else {}
+        )
+        lines.append("")
+        for what, path in wanted.items():
+            lines.append(f"To fetch the {what}: {shlex.join(['rlhf', 'cp', '-n', namespace, f'{name}:{path}', '.'])}")
     return "\n".join(lines)
 
 

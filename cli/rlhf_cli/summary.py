@@ -4,11 +4,13 @@ import json
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.runs import PhaseFolder, RunFolder, Sample
 from rlhf_api.spec import TRAINING_PHASES, PhaseName
-from rlhf_cli.terminal import console, printable, say
+from rlhf_api.verdict import Verdict
+from rlhf_cli.terminal import console, printable, say, say_section
 
 Answers = Mapping[str, str]  # by prompt
 
@@ -19,6 +21,7 @@ _MAX_CHARACTERS = 240
 # A figure's metric, label and format.
 _FIGURES: dict[PhaseName, list[tuple[str, str, str]]] = {
     "sft": [("eval_loss", "loss", ".2f")],
+    "dpo": [("eval_accuracy", "accuracy", ".0%"), ("eval_loss", "loss", ".2f")],
     "reward": [("eval_accuracy", "accuracy", ".0%"), ("eval_loss", "loss", ".2f")],
     "ppo": [("eval_reward", "reward", "z.2f"), ("eval_kl", "KL", "z.2f")],
 }
@@ -26,25 +29,28 @@ _FIGURES: dict[PhaseName, list[tuple[str, str, str]]] = {
 
 def print_summary(run: RunFolder, reports: Sequence[Report]) -> None:
     """`reports` starts with prepare's, and only the last may have diverged."""
-    prepared, *trained = reports
+    prepared, by_phase = reports[0], {report.phase: report for report in reports}
+    trained = [report for report in reports if report.phase in TRAINING_PHASES]
     _print_answers(_answers_by_stage(run, trained))
-    _print_section("Data", list(_data_lines(prepared, run.phase(prepared.phase, prepared.key))))
-    _print_section("Held-out figures, before -> after each phase", [_figures_line(report) for report in trained])
-    _print_section("Results", list(_result_lines(run, trained)))
-
-
-def _print_section(title: str, lines: Sequence[str]) -> None:
-    say(f"\n{title}", style="bold")
-    for line in lines:
-        say(f"  {line}")
+    say_section("Data", _data_lines(prepared, run.phase(prepared.phase, prepared.key)))
+    say_section("Held-out figures, before -> after each phase", map(_figures_line, trained))
+    if "evaluate" in by_phase:
+        verdict, width = Verdict.of(by_phase["evaluate"].metrics), max(console().width - 2, 40)
+        paragraphs = (textwrap.wrap(text, width) for text in (verdict.detail, *verdict.cautions))
+        say_section(f"Verdict: {verdict.headline}", chain.from_iterable(paragraphs))
+    exported = [by_phase["export"].message] if "export" in by_phase else []
+    say_section("Results", [*_result_lines(run, trained), *exported])
 
 
 def _data_lines(prepared: Report, folder: PhaseFolder) -> Iterator[str]:
     counts = {name: round(value) for name, value in prepared.metrics.items()}
     yield f"{counts['rows_read']:,} rows read, {counts['rows_dropped']:,} dropped"
     if counts["rows_dropped"]:
-        with folder.dropped_rows.open(encoding="utf-8") as file:
-            reasons = Counter(json.loads(line)["reason"] for line in file)
+        if findings := folder.read_findings():
+            reasons = Counter(findings.dropped)
+        else:
+            with folder.dropped_rows.open(encoding="utf-8") as file:
+                reasons = Counter(json.loads(line)["reason"] for line in file)
         for reason, count in reasons.most_common(_DROP_REASONS_SHOWN):
             yield f"  {count:,} x {reason}"
         yield f"  each is listed in {folder.dropped_rows}"
@@ -68,7 +74,7 @@ def _figures_line(report: Report) -> str:
 
 def _result_lines(run: RunFolder, trained: Sequence[Report]) -> Iterator[str]:
     saved = {report.phase: report for report in trained if run.phase(report.phase, report.key).model.is_dir()}
-    if policy := saved.get("ppo") or saved.get("sft"):
+    if policy := saved.get("ppo") or saved.get("dpo") or saved.get("sft"):
         folder = PhaseFolder(run.path / policy.phase)
         remark = " (the best from before it diverged)" if policy.outcome is Outcome.DIVERGED else ""
         yield f"Model         {folder.model}{remark}"
@@ -76,6 +82,8 @@ def _result_lines(run: RunFolder, trained: Sequence[Report]) -> Iterator[str]:
             yield f"EMA model     {folder.ema_model}"
     if "reward" in saved:
         yield f"Reward model  {PhaseFolder(run.path / 'reward').model}"
+    if run.report.exists():
+        yield f"Report        {run.report}"
     yield f"Curves        metrics.jsonl and tensorboard/ in each phase's folder under {run.path}"
 
 
@@ -102,7 +110,7 @@ def _labelled(label: str, text: str, label_width: int) -> str:
 def _answers_by_stage(run: RunFolder, trained: Sequence[Report]) -> dict[str, Answers]:
     stages: dict[str, Answers] = {}
     for report in trained:
-        samples = _read_samples(run.phase(report.phase, report.key))
+        samples = run.phase(report.phase, report.key).read_samples()
         if samples and not stages:
             stages["before"] = _answers_at(samples, step=0)
         # The model that a diverged phase keeps need not be the one that wrote its last samples.
@@ -113,13 +121,6 @@ def _answers_by_stage(run: RunFolder, trained: Sequence[Report]) -> dict[str, An
                 stages = {f"before {report.phase}": _answers_at(samples, step=0)}
             stages[f"after {report.phase}"] = answers
     return stages
-
-
-def _read_samples(folder: PhaseFolder) -> list[Sample]:
-    if not folder.samples.exists():
-        return []
-    with folder.samples.open("rb") as file:
-        return [Sample.model_validate_json(line) for line in file]
 
 
 def _answers_at(samples: Sequence[Sample], step: int) -> Answers:

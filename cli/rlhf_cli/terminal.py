@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
@@ -23,6 +24,17 @@ def console(*, stderr: bool = False) -> Console:
 def say(text: str = "", style: str | None = None) -> None:
     # Never wrapped, so that paths and commands can be copied.
     console().print(printable(text), style=style, soft_wrap=True)
+
+
+def say_section(title: str, lines: Iterable[str]) -> None:
+    say(f"\n{title}", style="bold")
+    for line in lines:
+        say(f"  {line}")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def warn(text: str) -> None:

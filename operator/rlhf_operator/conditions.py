@@ -44,7 +44,7 @@ def summarise(status: Status, summary: Summary, generation: int, now: datetime) 
                 last_transition_time=earlier.get((kind, holds), now),
             )
         )
-    started = [entry for entry in status.phases if entry.started_at]
+    started = [entry for entry in status.phases if entry.started_at and entry.name not in ("evaluate", "export")]
     shown = next((entry for entry in started if entry.state.has_attempt), started[-1] if started else None)
     reward = next((entry.metrics.get("reward") for entry in status.phases if entry.name == "ppo"), None)
     return status.model_copy(

@@ -83,7 +83,7 @@ def diagnose(phase: str, gang: Gang, observed: Observed) -> HoldUp | None:
     cause = min((cause for cause, _ in found), key=list(Cause).index)
     details = sorted({detail for other, detail in found if other is cause})
     detail = "; ".join(details[:1] if cause in (*_RESTLESS, *_COUNTING) else details)
-    advice = _ADVICE[cause].format(compute="prepare.compute" if phase == "prepare" else "compute")
+    advice = _ADVICE[cause].format(compute=f"{phase}.compute" if phase in ("prepare", "export") else "compute")
     return HoldUp(cause, f"{phase} is held up: {advice}. Kubernetes says: {detail[:MAX_DETAIL_LENGTH]}")
 
 

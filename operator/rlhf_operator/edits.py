@@ -4,9 +4,10 @@ import hashlib
 import json
 from collections.abc import Mapping
 
+from rlhf_api.gates import failed_gate, gates
 from rlhf_api.outcomes import InvalidSpec, Outcome
 from rlhf_api.pipeline import KEY_LENGTH, phase_keys, phase_order, prepare_key
-from rlhf_api.spec import TRAINING_PHASES, Job, PhaseName, Spec
+from rlhf_api.spec import ALL_PHASES, Job, PhaseName, Spec
 from rlhf_api.status import PhaseState, PhaseStatus, Status
 from rlhf_operator.names import KUEUE_PREFIX
 from rlhf_operator.observe import Claim
@@ -32,10 +33,11 @@ def apply_edits(status: Status, job: Job, generation: int, claim: Claim | None) 
     if status.claim_name != claim_name(job) or status.claim_uid not in (None, claim_uid):
         # The results are on the other volume.
         entries = {name: PhaseStatus(name=name, attempts=entry.attempts) for name, entry in entries.items()}
-    for name in phase_order(spec):
+    order = phase_order(spec, status.digests)
+    for name in order:
         if name not in entries or entries[name].state is PhaseState.SKIPPED:
             entries[name] = _afresh(entries.get(name, PhaseStatus(name=name)), key=None)
-    for name in set(entries) - set(phase_order(spec)):
+    for name in set(entries) - set(order):
         # Kept for its attempt count and finished keys alone.
         entries[name] = _afresh(entries[name], key=None).model_copy(update={"state": PhaseState.SKIPPED})
 
@@ -50,9 +52,9 @@ def apply_edits(status: Status, job: Job, generation: int, claim: Claim | None) 
     # Until prepare is done the other keys are unknown, and a phase that is running may well keep its key.
     if entries["prepare"].state is PhaseState.SUCCEEDED:
         for name, key in _training_keys(spec, status.digests).items():
-            entries[name] = _edited(entries[name], key, job)
+            entries[name] = _gated(_edited(entries[name], key, job), spec)
 
-    ordered = [entries[name] for name in ("prepare", *TRAINING_PHASES) if name in entries]
+    ordered = [entries[name] for name in ALL_PHASES if name in entries]
     listed = [entry for entry in ordered if entry.state is not PhaseState.SKIPPED or entry.attempts]
     return status.model_copy(update={"phases": listed, "claim_name": claim_name(job), "claim_uid": claim_uid})
 
@@ -67,7 +69,7 @@ def _claim_uid(status: Status, job: Job, generation: int, claim: Claim | None) -
 
 def _training_keys(spec: Spec, digests: Mapping[str, str]) -> dict[PhaseName, str]:
     try:
-        return {name: key for name, key in phase_keys(spec, digests).items()}  # noqa: C416 (widens the key type)
+        return phase_keys(spec, digests)
     except KeyError as missing:
         raise InvalidSpec(
             f"spec.image: prepare reported no digest for {missing.args[0]}. Use a trainer image of the operator's "
@@ -86,7 +88,19 @@ def _edited(entry: PhaseStatus, key: str, job: Job) -> PhaseStatus:
 
 def _is_final(entry: PhaseStatus) -> bool:
     """Its result is on the volume, where another attempt under the same key would only read it."""
-    return entry.state is PhaseState.SUCCEEDED or (entry.state, entry.outcome) == (PhaseState.FAILED, Outcome.DIVERGED)
+    kept = entry.state is PhaseState.FAILED and entry.outcome in (Outcome.DIVERGED, Outcome.GATE_FAILED)
+    return entry.state is PhaseState.SUCCEEDED or kept
+
+
+def _gated(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
+    """Decided afresh on each pass from the phase's final metrics, so that moving a gate starts no pod."""
+    if not _is_final(entry) or entry.outcome is Outcome.DIVERGED:
+        return entry
+    if why := failed_gate(gates(spec), entry.name, entry.metrics):
+        return entry.model_copy(update={"state": PhaseState.FAILED, "outcome": Outcome.GATE_FAILED, "message": why})
+    if entry.outcome is Outcome.GATE_FAILED:
+        return entry.model_copy(update={"state": PhaseState.SUCCEEDED, "outcome": Outcome.SUCCEEDED, "message": ""})
+    return entry
 
 
 def _was_refused(entry: PhaseStatus) -> bool:

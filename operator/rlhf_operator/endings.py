@@ -84,7 +84,7 @@ def _pod_ending(pod: PodState, exit: Exit, key: str) -> Ending | None:
     """None for a follower's success: node 0 may still be saving the model."""
     if (report := exit.report) and report.key == key:
         if report.outcome is Outcome.SUCCEEDED:
-            return Ending(report.outcome, report=report) if pod.rank == 0 else None
+            return Ending(report.outcome, report.message, report) if pod.rank == 0 else None
         if not report.outcome.retryable:
             return Ending(report.outcome, report.message, report)
         # What a launcher that was killed has left is only the step of its last checkpoint.
@@ -108,6 +108,6 @@ def _out_of_memory(pod: PodState) -> Ending:
 
 
 def _memory_advice(phase: str) -> str:
-    if phase == "prepare":
-        return "Raise prepare.compute.resources.limits.memory, and the request."
+    if phase in ("prepare", "export"):
+        return f"Raise {phase}.compute.resources.limits.memory, and the request."
     return f"Raise compute.resources.limits.memory and the request, or use less. {MEMORY_ADVICE}"

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rlhf_api.spec import GROUP, TRAINING_PHASES, PhaseName
+from rlhf_api.spec import ALL_PHASES, GROUP, PhaseName
 
 CONTAINER = "trainer"
 
@@ -25,7 +25,7 @@ KUBERNETES_JOB_LABEL = "batch.kubernetes.io/job-name"
 NODE_RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 
 # A pod adds its index and five random characters to its Job's name.
-_CHILD_NAME = re.compile(rf"(.+)-(?:prepare|{'|'.join(TRAINING_PHASES)})-\d+(?:-\d+-\w{{5}})?")
+_CHILD_NAME = re.compile(rf"(.+)-(?:{'|'.join(ALL_PHASES)})-\d+(?:-\d+-\w{{5}})?")
 
 
 class JobRef(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 
 from rlhf_api.outcomes import InvalidSpec, Outcome
 from rlhf_api.runs import CLUSTER_RUNS_ROOT, RunFolder
-from rlhf_api.spec import Job, Spec
+from rlhf_api.spec import TRAINING_PHASES, Job, Spec
 from rlhf_api.status import PhaseState, PhaseStatus, Status
+from rlhf_api.verdict import Verdict
 from rlhf_operator.conditions import Summary, summarise
 from rlhf_operator.diagnosis import Cause, diagnose, steadied
 from rlhf_operator.edits import apply_edits, shape
@@ -117,7 +118,7 @@ def _follow_attempt(result: Plan, entry: PhaseStatus, gang: Gang, observed: Obse
         result.events.append(Event("Preempted", f"{entry.name}, attempt {entry.attempts}: {PREEMPTED}", warning=True))
     if gang.exists and sum(pod.running or pod.exit is not None for pod in gang.pods) >= gang.nodes:
         entry = entry.model_copy(update={"state": PhaseState.RUNNING})
-    if entry.name != "prepare":
+    if entry.name in TRAINING_PHASES:
         result.ask_progress_of = next((pod for pod in gang.pods if pod.rank == 0 and pod.running and pod.ip), None)
     if (progress := observed.progress) and (progress.phase, progress.key) == (entry.name, entry.key):
         entry = entry.model_copy(
@@ -176,8 +177,7 @@ def _advance(
 ) -> Summary:
     entry = _current_phase(result.status)
     if entry is None:
-        last = [entry for entry in result.status.phases if entry.state is PhaseState.SUCCEEDED][-1]
-        return Summary("Succeeded", Outcome.SUCCEEDED, f"The model is in {last.output}/model")
+        return _success(result.status, job.spec)
     if entry.state is PhaseState.FAILED:
         return _failure(entry, job.spec.max_restarts)
     if observed.claim is None and storage(job.spec).size:
@@ -211,6 +211,16 @@ def _advance(
         waiting = waiting_in_queue(entry.name, queue_of(job, sizing_phase(entry.name, entry.reuse == "Taken")))
         return Summary("Pending", waiting.cause, waiting.message)
     return _held_up(result, entry, gang, observed) or Summary("Pending", "Starting", f"Starting {entry.name}")
+
+
+def _success(status: Status, spec: Spec) -> Summary:
+    done = {entry.name: entry for entry in status.phases if entry.state is PhaseState.SUCCEEDED}
+    sentences = [f"The model is in {done[spec.final_phase].output}/model"]
+    if "export" in done:
+        sentences.append(done["export"].message)
+    if "evaluate" in done and "judge_was_trained_on" in done["evaluate"].metrics:
+        sentences.append(str(Verdict.of(done["evaluate"].metrics)))
+    return Summary("Succeeded", Outcome.SUCCEEDED, ". ".join(filter(None, sentences)))
 
 
 def _held_up(result: Plan, entry: PhaseStatus, gang: Gang, observed: Observed) -> Summary | None:

@@ -97,10 +97,7 @@ def pod_template(request: PhaseRequest, labels: dict[str, str], settings: Operat
 
 def template_field(spec: Spec, phase: PhaseName) -> str:
     """The place in the manifest from which a phase gets its podTemplate."""
-    if phase != "prepare":
-        return compute_field(spec, phase, "pod_template")
-    section = "spec.prepare" if "pod_template" in spec.prepare.compute.model_fields_set else "spec"
-    return f"{section}.compute.podTemplate"
+    return compute_field(spec, phase, "pod_template")
 
 
 def overruled_fields(asked: Any, final: Any, field: str) -> list[str]:

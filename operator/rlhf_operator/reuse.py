@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
+from rlhf_api.spec import runs_as_gang
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_operator.observe import Resource
 
@@ -23,7 +24,7 @@ def goes_first(name: str, named: Sequence[str | None]) -> bool:
 
 def plan_reuse(name: str, claim: str, entry: PhaseStatus, sources: Sequence[Resource]) -> Reuse:
     """`sources` is the job that this one names, the one that that names, and so on, as far as they exist."""
-    if entry.name == "prepare" or entry.reuse == "Missing":
+    if not runs_as_gang(entry.name) or entry.reuse == "Missing":
         return Reuse.TRAIN
     if entry.key in entry.finished_keys:
         return Reuse.TAKE

@@ -55,7 +55,7 @@ def images(shared_folder):
         pytest.skip("set RLHF_TEST_OPERATOR_IMAGE and RLHF_TEST_TRAINER_IMAGE, or RLHF_TEST_THIN_IMAGE")
     # A copy, because the pods' user may not be allowed into the checkout.
     source = shared_folder / "source"
-    for part in ("api", "operator", "trainer"):
+    for part in ("api", "operator", "report", "trainer"):
         shutil.copytree(REPOSITORY / part / f"rlhf_{part}", source / f"rlhf_{part}")
     open_to_everyone(source)
     wanted = dict.fromkeys(["/usr", "/lib", "/lib64", sys.base_prefix, sys.prefix, str(source)])

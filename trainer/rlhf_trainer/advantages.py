@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf_api.training import Score
 
 EPSILON = 1e-8
+GROUP_EPSILON = 1e-4
 
 
 def shape_scores(
@@ -26,15 +27,42 @@ def shape_scores(
     return scores - settings.missing_eos_penalty * ~ended
 
 
+def score_scale(deviation: float, settings: Score) -> float:
+    """What `shape_scores` multiplies a score by."""
+    return (deviation**2 + EPSILON) ** -0.5 if settings.normalize else 1.0
+
+
+def sum_by_response(values: Tensor, lengths: list[int]) -> Tensor:  # [tokens] -> [responses]
+    owners = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    return values.new_zeros(len(lengths)).index_add(0, owners, values)
+
+
 def token_rewards(
     scores: Tensor,  # [responses]
     log_ratios: Tensor,  # [tokens] log policy - log reference
     lengths: list[int],
     kl_coefficient: float,
+    dense: Tensor | None = None,  # [tokens] the part of each score that belongs to a token; the rest goes to the last
 ) -> Tensor:  # [tokens]
     rewards = -kl_coefficient * log_ratios
+    if dense is not None:
+        rewards, scores = rewards + dense.to(rewards.dtype), scores - sum_by_response(dense, lengths)
     last_tokens = torch.tensor(lengths).cumsum(0) - 1
     return rewards.index_add(0, last_tokens, scores.to(rewards.dtype))
+
+
+def group_advantages(rewards: Tensor, scale: bool) -> Tensor:  # [prompts, samples] -> [prompts, samples]
+    """GRPO's: against the group's mean, and with `scale` in units of its standard deviation."""
+    # Less the first, so that equal rewards give exactly 0: Adam would make a full step of their mean's rounding.
+    shifted = rewards - rewards[:, :1]
+    centred = shifted - shifted.mean(1, keepdim=True)
+    return centred / (shifted.std(1, keepdim=True) + GROUP_EPSILON) if scale else centred
+
+
+def leave_one_out_advantages(rewards: Tensor) -> Tensor:  # [prompts, samples] -> [prompts, samples]
+    """RLOO's: against the mean of the group's other responses."""
+    samples = rewards.shape[1]
+    return group_advantages(rewards, scale=False) * samples / (samples - 1)
 
 
 def generalized_advantages(

@@ -64,6 +64,9 @@ class Packed:
 
 def find_shared_prompts(exchanges: Sequence[Exchange], device: torch.device) -> tuple[Tensor, Tensor] | None:
     """The places of the packed tokens that repeat no earlier prompt; and for every token, which of those it is."""
+    spared = sum(len(item.prompt) for item in exchanges) - sum(map(len, {tuple(item.prompt) for item in exchanges}))
+    if spared < sum(item.size for item in exchanges) * MIN_SHARED:
+        return None
     starts: dict[tuple[int, ...], int] = {}
     distinct: list[int] = []
     sources: list[int] = []
@@ -73,8 +76,6 @@ def find_shared_prompts(exchanges: Sequence[Exchange], device: torch.device) -> 
         own = range(len(sources) + repeated, len(sources) + item.size)
         sources += [*range(start, start + repeated), *range(len(distinct), len(distinct) + len(own))]
         distinct += own
-    if len(distinct) > len(sources) * (1 - MIN_SHARED):
-        return None
     return torch.tensor(distinct, device=device), torch.tensor(sources, device=device)
 
 

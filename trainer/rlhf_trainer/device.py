@@ -7,12 +7,12 @@ import torch
 from rlhf_api.conflicts import compute_field
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.runs import PhaseRequest
-from rlhf_api.spec import TrainingPhase
+from rlhf_api.spec import GangPhase
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def check_device(request: PhaseRequest, phase: TrainingPhase) -> None:
+def check_device(request: PhaseRequest, phase: GangPhase) -> None:
     """Refuses what the spec asks for and this machine cannot do."""
     compute = request.spec.compute_for(phase)
     gpus = compute_field(request.spec, phase, "gpus_per_node")

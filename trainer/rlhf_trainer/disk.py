@@ -9,6 +9,10 @@ _CAUSES = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROF
 _SQLITE_CAUSES = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
 
 
+def is_disk_error(error: BaseException) -> bool:
+    return any(cause in str(error) for cause in _CAUSES)
+
+
 def describe_disk_error(error: BaseException, run_folder: Path) -> str | None:
     if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname.startswith(_SQLITE_CAUSES):
         return (

@@ -1,11 +1,11 @@
 """Users' reward functions: loading one, and checking what it returns."""
 
+import asyncio
 import importlib.util
-import math
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,13 @@ def load_function(folder: Path, reference: str, field: str) -> Callable[..., Any
     return function
 
 
-def call_function(function: Callable[..., Any], name: str, arguments: dict[str, list[Any]]) -> list[float | None]:
-    """A number for each response, or None where the reward does not apply."""
+def call_function(function: Callable[..., Any], name: str, arguments: dict[str, list[Any]]) -> list[Any]:
+    """What it gives for each response."""
     count = len(arguments["prompts"])
     try:
         returned = function(**arguments)
+        if inspect.iscoroutine(returned):
+            returned = asyncio.run(returned)
     except (torch.OutOfMemoryError, MemoryError):
         raise  # no fault of the function's, and worth another try
     except (Exception, SystemExit) as error:
@@ -50,18 +52,7 @@ def call_function(function: Callable[..., Any], name: str, arguments: dict[str, 
     values = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(values, Sequence) or isinstance(values, str) or len(values) != count:
         raise InvalidData(f"The reward {name} must return a list of {count} numbers, but returned {returned!r:.200}.")
-    return [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
-
-
-def check_score(score: Any, name: str, prompt: str, completion: str) -> float | None:
-    if score is None:
-        return None
-    if not isinstance(score, Real) or not math.isfinite(score):
-        raise InvalidData(
-            f"The reward {name} gave {score!r:.60}, which is not one finite number, "
-            f"for the response {completion!r:.400} to the prompt {prompt!r:.400}."
-        )
-    return float(score)
+    return list(values)
 
 
 def _describe(error: BaseException) -> str:

@@ -18,6 +18,8 @@ from pydantic import ValidationError
 
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
 from rlhf_api.runs import RENDEZVOUS_PORT, PhaseRequest
+from rlhf_api.spec import runs_as_gang
+from rlhf_report.page import update_report
 from rlhf_trainer.disk import describe_disk_error
 from rlhf_trainer.relay import redactor_for, relaying
 from rlhf_trainer.reuse import reuse_phase
@@ -52,6 +54,9 @@ def main() -> None:
     if report.outcome.retryable:
         report = report.model_copy(update={"steps": max(request.folder.checkpoint_steps(), default=0)})
     arguments.report.write_text(report.termination_message(), encoding="utf-8")
+    # An interrupted launch may have been superseded, and has no time to spare.
+    if arguments.node_rank == 0 and report.outcome is not Outcome.INTERRUPTED:
+        update_report(request, report, warn=print)
     print(f"{request.phase}: {report.outcome}. {report.message}".strip(), flush=True)
     sys.exit(report.outcome.exit_code)
 
@@ -86,7 +91,7 @@ def _without_training(request: PhaseRequest, node_rank: int) -> Report | None:
 
 
 def _run(request: PhaseRequest, arguments: argparse.Namespace, supervisor: Supervisor, log: int) -> Report:
-    processes = 1 if request.phase == "prepare" else request.processes or _local_processes(request)
+    processes = (request.processes or _local_processes(request)) if runs_as_gang(request.phase) else 1
     with tempfile.TemporaryDirectory(prefix="rlhf-", ignore_cleanup_errors=True) as folder:
         scratch = Scratch(Path(folder))
         command = [sys.executable, *_torchrun(request, processes, arguments.node_rank), "-m", WORKER, str(os.getpid())]
@@ -121,7 +126,7 @@ def choose_report(request: PhaseRequest, reports: list[Report], ending: Ending, 
 
 
 def _torchrun(request: PhaseRequest, processes: int, node_rank: int) -> list[str]:
-    if request.phase == "prepare":
+    if not runs_as_gang(request.phase):
         return []
     options = ["-m", "torch.distributed.run", f"--nnodes={request.nodes}", f"--nproc-per-node={processes}"]
     if request.nodes == 1:
@@ -161,7 +166,7 @@ def _environment(request: PhaseRequest, processes: int) -> dict[str, str]:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     # Keeps the working directory, which holds users' files, off the import path.
     fixed = {"PYTHONSAFEPATH": "1"}
-    if request.phase != "prepare" and not request.spec.compute_for(request.phase).gpus_per_node:
+    if runs_as_gang(request.phase) and not request.spec.compute_for(request.phase).gpus_per_node:
         fixed["CUDA_VISIBLE_DEVICES"] = ""
     return {**defaults, **os.environ, **fixed}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rlhf_api.conflicts import compute_field
-from rlhf_api.outcomes import Diverged, InvalidSpec, Outcome, Report
+from rlhf_api.outcomes import Diverged, Hung, InvalidData, InvalidSpec, Outcome, Report, Unreachable
 from rlhf_api.runs import Sample
 from rlhf_trainer.checkpoints.keeper import Keeper
 from rlhf_trainer.checkpoints.state import PlainState, Stateful
@@ -40,7 +40,7 @@ class Evaluation:
 class Phase(Protocol):
     """Each method is called on every rank, and returns the same on all of them.
 
-    `step` and `evaluate` may raise Abandoned, but only before they have changed any of `states`.
+    `step` and `evaluate` may raise Abandoned or a reward's failure, but only before they have changed any of `states`.
     """
 
     total_steps: int
@@ -74,7 +74,7 @@ def train(build: PhaseBuilder, context: Context, progress_file: Path | None) -> 
     request, ranks = context.request, context.ranks
     with Fence(request.folder.path) if ranks.is_leader else nullcontext() as fence:
         # The launch that was just fenced off may have finished since the launcher looked.
-        report = ranks.from_leader(request.folder.read_result) or _run(build(context), context, fence, progress_file)
+        report = ranks.from_leader(request.folder.read_result) or _run(build, context, fence, progress_file)
         if fence and report.outcome == Outcome.SUCCEEDED:
             fence.remove(request.folder.checkpoints)
     # No node may say that the phase is done before the result is there.
@@ -82,8 +82,9 @@ def train(build: PhaseBuilder, context: Context, progress_file: Path | None) -> 
     return report
 
 
-def _run(phase: Phase, context: Context, fence: Fence | None, progress_file: Path | None) -> Report:
-    request, position = context.request, Position()
+def _run(build: PhaseBuilder, context: Context, fence: Fence | None, progress_file: Path | None) -> Report:
+    request, position, started = context.request, Position(), time.monotonic()
+    phase = build(context)
     with Telemetry(request, fence, progress_file) as telemetry:
         keeper = Keeper(request, {**phase.states, "loop": position, "telemetry": telemetry}, context.ranks, fence)
         keeper.resume()
@@ -95,12 +96,17 @@ def _run(phase: Phase, context: Context, fence: Fence | None, progress_file: Pat
                 where = f"Saved after step {position.step}" if position.step else "Stopped before step 1"
                 report = request.report(Outcome.INTERRUPTED, f"{where} of {phase.total_steps}.")
                 return report.model_copy(update={"steps": position.step})
+        except (InvalidData, Hung, Unreachable):
+            # A reward has failed, on every rank and before anything was learnt from it.
+            keeper.save(position.step)
+            raise
         except Diverged as error:
             report = request.report(Outcome.DIVERGED, f"{error} {phase.salvage(fence)}")
         else:
             phase.save(telemetry.latest, fence)
             report = request.report(Outcome.SUCCEEDED)
-        report = report.model_copy(update={"steps": position.step, "metrics": telemetry.latest})
+        ending = {"steps": position.step, "metrics": telemetry.latest, "seconds": time.monotonic() - started}
+        report = report.model_copy(update=ending)
     if fence:
         fence.publish_text(report.model_dump_json(indent=2) + "\n", request.folder.result)
     return report

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf_api.training import Pooling
+from rlhf_api.training import LossAverage, Pooling
 
 
 def language_model_loss(logprobs: Tensor) -> Tensor:  # [tokens] -> [tokens]
@@ -30,6 +30,11 @@ def pairwise_loss(chosen: Tensor, rejected: Tensor) -> Tensor:  # [pairs], [pair
     return -F.logsigmoid(chosen - rejected)
 
 
+def implicit_rewards(logprobs: Tensor, reference_logprobs: Tensor, beta: float) -> Tensor:  # each [pairs, 2]
+    """Of whole responses. DPO's loss is `pairwise_loss` of these."""
+    return beta * (logprobs - reference_logprobs)
+
+
 def span_loss(
     chosen: Tensor,  # [chosen tokens] the score at each
     rejected: Tensor,  # [rejected tokens]
@@ -46,9 +51,28 @@ def policy_loss(
     old_logprobs: Tensor,  # [tokens] from the same forward pass before the step, so the first ratio is 1
     advantages: Tensor,  # [tokens]
     clip_range: float,
+    upper_clip_range: float | None = None,
 ) -> Tensor:  # [tokens]
     ratio = (logprobs - old_logprobs).exp()
-    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - clip_range, 1 + clip_range))
+    clipped = ratio.clamp(1 - clip_range, 1 + (upper_clip_range or clip_range))
+    return torch.maximum(-advantages * ratio, -advantages * clipped)
+
+
+def kl_loss(
+    logprobs: Tensor,  # [tokens] with gradient
+    old_logprobs: Tensor,  # [tokens]
+    reference_logprobs: Tensor,  # [tokens]
+) -> Tensor:  # [tokens]
+    """Without the ratio, the gradient would be that of the KL taken the other way round."""
+    return approximate_kl(reference_logprobs, logprobs) * (logprobs - old_logprobs).exp()
+
+
+def token_weights(lengths: list[int], average: LossAverage, longest: int) -> list[float]:
+    """For each response, what its tokens count for, so that a mean over all tokens becomes the average asked for."""
+    mean_length = sum(lengths) / len(lengths)
+    return [
+        mean_length / {"token": mean_length, "sequence": length, "constant": longest}[average] for length in lengths
+    ]
 
 
 def value_loss(
@@ -61,8 +85,11 @@ def value_loss(
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
 
 
-def outside_clip_range(logprobs: Tensor, old_logprobs: Tensor, clip_range: float) -> Tensor:  # [tokens] 0 or 1
-    return ((logprobs - old_logprobs).expm1().abs() > clip_range).float()
+def outside_clip_range(
+    logprobs: Tensor, old_logprobs: Tensor, clip_range: float, upper_clip_range: float | None = None
+) -> Tensor:  # [tokens] 0 or 1
+    change = (logprobs - old_logprobs).expm1()
+    return ((change < -clip_range) | (change > (upper_clip_range or clip_range))).float()
 
 
 def approximate_kl(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:  # [tokens] never negative, and unbiased

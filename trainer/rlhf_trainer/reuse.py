@@ -8,13 +8,14 @@ from pydantic import ValidationError
 
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.runs import PhaseRequest, RunFolder
+from rlhf_api.spec import runs_as_gang
 from rlhf_trainer.fence import Fence
 
 
 def reuse_phase(request: PhaseRequest, node_rank: int) -> Report | None:
     """The phase's result, or None if it has to be run. The copy stands alone, so the other job may be deleted."""
     other = request.spec.reuse_from
-    if other is None or request.phase == "prepare":
+    if other is None or not runs_as_gang(request.phase):
         gone = f"{request.folder.path} no longer holds its result."
         return request.report(Outcome.INVALID_SPEC, gone) if request.reuse_only else None
     source = RunFolder(request.runs_root / other).phase(request.phase, request.key)

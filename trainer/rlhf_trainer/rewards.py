@@ -1,101 +1,116 @@
-"""The terms of PPO's score, behind one signature: responses in, a number for each out, on every rank."""
+"""The terms of a score, behind one signature: responses in, a score for each out, the same on every rank."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from rlhf_api.pipeline import function_digest_name
-from rlhf_trainer.batch import Exchange
+from rlhf_api.outcomes import PhaseError
+from rlhf_api.pipeline import classifier_digest_name, function_digest_name
+from rlhf_api.rewards import SHARE_OF_STALL_TIMEOUT, RewardSection, RewardTerm
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.codec import Codec
-from rlhf_trainer.engine.runner import Frozen, Runner
-from rlhf_trainer.functions import call_function, check_score, load_function
-from rlhf_trainer.losses import pool_scores
-from rlhf_trainer.models.loading import load_scorer, position_limit
-from rlhf_trainer.models.networks import Scorer
-
-
-@dataclass(frozen=True)
-class Completion:
-    exchange: Exchange
-    prompt: str
-    text: str
-    ended: bool
-    columns: dict[str, Any]
-
-
-Reward = Callable[[Sequence[Completion]], Sequence[Any]]
+from rlhf_trainer.functions import call_function, load_function
+from rlhf_trainer.models.loading import read_config
+from rlhf_trainer.scoring.classifier import Classifier, is_ours
+from rlhf_trainer.scoring.completion import Completion as Completion
+from rlhf_trainer.scoring.completion import Reward, Score, checked, keywords
+from rlhf_trainer.scoring.guard import guarded
+from rlhf_trainer.scoring.matching import match_reward
+from rlhf_trainer.scoring.service import Service
+from rlhf_trainer.scoring.trained import score_exchanges as score_exchanges
+from rlhf_trainer.scoring.trained import trained_reward
 
 
 @dataclass(frozen=True)
 class Scores:
-    totals: torch.Tensor  # [responses] the weighted sum
+    totals: Tensor  # [responses] the weighted sum
     means: dict[str, float]  # of each term, before its weight, over the responses that it applies to
+    dense: Tensor | None = None  # [tokens] the part of the totals that was given token by token
 
 
 class Rewards:
-    def __init__(self, context: Context, codec: Codec) -> None:
-        self._terms = context.spec.ppo.rewards
-        trained = [_model_reward(context, codec)] if any(term.phase for term in self._terms) else []
-        self._rewards = [
-            _function_reward(context, index, term.name, term.function) if term.function else trained[0]
-            for index, term in enumerate(self._terms)
-        ]
+    def __init__(self, context: Context, codec: Codec, section: RewardSection = "ppo") -> None:
+        self._context, self._section, self._terms = context, section, context.spec.rewards(section)
+        self._trained = cache(lambda folder: trained_reward(context, folder, codec))
+        self._rewards = [self._build(index, term) for index, term in enumerate(self._terms)]
 
     def score(self, completions: Sequence[Completion]) -> Scores:
-        totals, means = torch.zeros(len(completions), dtype=torch.float64), {}
+        lengths = [len(item.exchange.response) for item in completions]
+        totals, dense = (torch.zeros(size, dtype=torch.float64) for size in (len(lengths), sum(lengths)))
+        means, is_dense = {}, False
         for term, reward in zip(self._terms, self._rewards, strict=True):
-            pairs = zip(reward(completions), completions, strict=True)
-            scores = [check_score(score, term.name, item.prompt, item.text) for score, item in pairs]
-            totals += term.weight * torch.tensor([score or 0.0 for score in scores], dtype=torch.float64)
-            if applied := [score for score in scores if score is not None]:
-                means[term.name] = sum(applied) / len(applied)
-        return Scores(totals, means)
+            scores = _checked(reward, term.name, completions)
+            sums = [sum(score) if isinstance(score, list) else score for score in scores]
+            totals += term.weight * torch.tensor([score or 0.0 for score in sums], dtype=torch.float64)
+            if applied := [score for score in sums if score is not None]:
+                means[term.name] = fmean(applied)
+            for tokens, score in zip(dense.split(lengths), scores, strict=True):
+                if isinstance(score, list):
+                    tokens += term.weight * torch.tensor(score, dtype=torch.float64)
+                    is_dense = True
+        return Scores(totals, means, dense if is_dense else None)
+
+    def _build(self, index: int, term: RewardTerm) -> Reward:
+        context, field = self._context, f"spec.{self._section}.rewards[{index}]"
+        pulse, stall = context.ranks.vigil.pulse, context.spec.stall_timeout_seconds
+        patience = stall * SHARE_OF_STALL_TIMEOUT
+        if term.phase:
+            return self._trained(context.model_of(term.phase))
+        if term.model:
+            folder = context.input(classifier_digest_name(index, self._section))
+            if is_ours(read_config(folder)):
+                return self._trained(folder)
+            return self._by_shares(_classifier_reward(context, folder, term, field), term)
+        if term.url:
+            return self._by_shares(Service(term, field, patience, pulse), term)
+        code = match_reward(term.match) if term.match else self._function(index, term)
+        search_seconds = (stall - patience) / 2
+        return self._by_shares(guarded(code, term.name, term.timeout_seconds or patience, search_seconds, pulse), term)
+
+    def _function(self, index: int, term: RewardTerm) -> Reward:
+        field = function_digest_name(index, self._section)
+        function = load_function(self._context.input(field), term.function or "", field)
+        return lambda share: call_function(function, term.name, keywords(share))
+
+    def _by_shares(self, reward: Reward, term: RewardTerm) -> Reward:
+        """Each rank scores its share. A failure on any is raised on all."""
+
+        def attempt(share: Sequence[Completion]) -> Sequence[Any]:
+            try:
+                return _checked(reward, term.name, share)
+            except PhaseError as failure:
+                return [failure] * len(share)
+
+        def score(completions: Sequence[Completion]) -> list[Any]:
+            scores = self._context.ranks.map_shares(attempt, completions)
+            if failure := next((score for score in scores if isinstance(score, PhaseError)), None):
+                raise failure
+            return scores
+
+        return score
 
 
-def score_exchanges(runner: Runner, scorer: Scorer, exchanges: Sequence[Exchange]) -> list[float]:
-    def score(micro_batch: list[Exchange]) -> list[float]:
-        lengths = [len(exchange.response) for exchange in micro_batch]
-        return pool_scores(runner.forward(micro_batch), lengths, scorer.pooling).tolist()
-
-    return runner.infer(exchanges, score)
+def _checked(reward: Reward, name: str, completions: Sequence[Completion]) -> list[Score]:
+    return [checked(score, name, item) for score, item in zip(reward(completions), completions, strict=True)]
 
 
-def _model_reward(context: Context, policy_codec: Codec) -> Reward:
-    folder = context.model_of("reward")
-    scorer, codec = load_scorer(folder, context.placement.dtype), Codec(folder, context.spec.data)
-    frozen = Frozen(scorer, context.placement)
-    positions = position_limit(scorer.model.config) or sys.maxsize
-    reads_policy_tokens = codec.encodes_like(policy_codec)
+def _classifier_reward(context: Context, folder: Path, term: RewardTerm, field: str) -> Reward:
+    classifier = Classifier(folder, term, field, context.placement.dtype, context.compute.micro_batch_tokens)
+    score, device = partial(classifier.score, pulse=context.ranks.vigil.pulse), context.ranks.device
+    if "frozen" not in context.compute.offload:
+        classifier.model.to(device)
+        return score
 
-    def encode(item: Completion) -> Exchange:
-        if not reads_policy_tokens:
-            # Its tokenizer may need more tokens than the policy's, and what it does not read goes unjudged.
-            prompt = codec.prompt(item.prompt)[0]
-            return Exchange(prompt, codec.response(item.text, item.ended, limit=positions - len(prompt)))
-        # The model has only ever seen answers end with its own end token.
-        ending = [codec.end_token] if item.ended else item.exchange.response[-1:]
-        return Exchange(item.exchange.prompt, item.exchange.response[:-1] + ending)
+    def visit_device(share: Sequence[Completion]) -> list[float]:
+        classifier.model.to(device)
+        scores = score(share)
+        classifier.model.cpu()
+        return scores
 
-    def reward(completions: Sequence[Completion]) -> list[float]:
-        with frozen.on_device():
-            return score_exchanges(frozen, scorer, [encode(item) for item in completions])
-
-    return reward
-
-
-def _function_reward(context: Context, index: int, name: str, reference: str) -> Reward:
-    field = function_digest_name(index)
-    function = load_function(context.input(field), reference, field)
-
-    def score_share(share: Sequence[Completion]) -> list[float | None]:
-        arguments = {column: [item.columns[column] for item in share] for column in share[0].columns}
-        arguments["prompts"] = [item.prompt for item in share]
-        arguments["completions"] = [item.text for item in share]
-        arguments["completion_ids"] = [list(item.exchange.response) for item in share]
-        return call_function(function, name, arguments)
-
-    return lambda completions: context.ranks.map_shares(score_share, completions)
+    return visit_device

@@ -22,6 +22,7 @@ class Stream(IntEnum):
     EVALUATION = 4
     MINI_BATCHES = 5
     GLOBAL = 6
+    VERDICT = 7
 
 
 def random_stream(seed: int, stream: Stream, step: int, index: int = 0) -> np.random.Generator:

@@ -1,4 +1,4 @@
-"""Where metrics go: metrics.jsonl, TensorBoard, the log, and the progress that rank 0 shows."""
+"""Where metrics go: metrics.jsonl, TensorBoard, Weights & Biases, the log, and the progress that rank 0 shows."""
 
 import json
 import math
@@ -13,6 +13,7 @@ from rlhf_api.runs import PhaseRequest, Sample, write_atomically
 from rlhf_trainer.checkpoints.state import PlainState
 from rlhf_trainer.exporter import serve
 from rlhf_trainer.fence import Fence
+from rlhf_trainer.tracking import tracking
 
 
 class Telemetry(PlainState):
@@ -48,6 +49,7 @@ class Telemetry(PlainState):
             self._lines = hold(folder.metrics.open("a", encoding="utf-8", buffering=1))
             self._samples = hold(folder.samples.open("a", encoding="utf-8", buffering=1))
             self._board = hold(SummaryWriter(str(folder.tensorboard), flush_secs=10))
+            self._track = hold(tracking(self._request))
         for entry in self.history:
             self._write(**entry)
         self._show()
@@ -93,3 +95,4 @@ class Telemetry(PlainState):
         self._samples.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
         for name, value in finite.items():
             self._board.add_scalar(tensorboard_tag(self._request.phase, name), value, step)
+        self._track(step, finite)

@@ -11,10 +11,11 @@ import transformers
 
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
 from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import runs_as_gang
 from rlhf_trainer.disk import describe_disk_error
 from rlhf_trainer.models.remote_code import TRUST_REMOTE_CODE
 from rlhf_trainer.scratch import Scratch
-from rlhf_trainer.vigil import Vigil, end_with
+from rlhf_trainer.vigil import Abandoned, Vigil, end_with
 
 # gloo raises a plain RuntimeError, so only its words tell.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo/transport|remote process exited")
@@ -24,25 +25,36 @@ def run_phase(request: PhaseRequest, progress_file: Path | None = None, vigil: V
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     TRUST_REMOTE_CODE.set(request.spec.trust_remote_code)
-    # Imported here, because prepare has no use for DeepSpeed, which takes seconds to load.
+    # Imported here, because prepare and export have no use for DeepSpeed, which takes seconds to load.
     if request.phase == "prepare":
         from rlhf_trainer.phases.prepare import prepare
 
         return prepare(request)
+    if request.phase == "export":
+        from rlhf_trainer.phases.export import export
+
+        return export(request)
 
     from rlhf_trainer.context import Context
     from rlhf_trainer.loop import PhaseBuilder, train
+    from rlhf_trainer.phases.dpo import DpoPhase
+    from rlhf_trainer.phases.evaluate import evaluate
     from rlhf_trainer.phases.reward import RewardPhase
     from rlhf_trainer.phases.sft import SftPhase
     from rlhf_trainer.ppo.phase import PpoPhase
 
-    builders: dict[str, PhaseBuilder] = {"sft": SftPhase, "reward": RewardPhase, "ppo": PpoPhase}
-    return train(builders[request.phase], Context.start(request, request.phase, vigil), progress_file)
+    context = Context.start(request, request.phase, vigil)
+    if request.phase == "evaluate":
+        return evaluate(context)
+    builders: dict[str, PhaseBuilder] = {"sft": SftPhase, "dpo": DpoPhase, "reward": RewardPhase, "ppo": PpoPhase}
+    return train(builders[request.phase], context, progress_file)
 
 
 def report_failure(request: PhaseRequest, error: Exception, rank: str) -> Report:
     if isinstance(error, PhaseError):
         return request.report(error.outcome, str(error))
+    if isinstance(error, Abandoned):  # from evaluate, which has nothing to save
+        return request.report(Outcome.INTERRUPTED, "Stopped before its end.")
     if message := describe_disk_error(error, request.run.path):
         return request.report(Outcome.CRASHED, message)
     traceback.print_exception(error)
@@ -59,7 +71,7 @@ def main() -> None:
     request = PhaseRequest.model_validate_json(request_file.read_bytes())
     rank, scratch = os.environ.get("RANK", "0"), Scratch(scratch_folder)
     vigil = Vigil(scratch)
-    if request.phase != "prepare":  # which has nothing to save, and may download for hours
+    if runs_as_gang(request.phase):  # the others have nothing to save, and may copy files for hours
         vigil.start(rank)
     try:
         report, exit_code = run_phase(request, next(iter(progress_file), None), vigil), 0

@@ -27,7 +27,7 @@ spec:
             summary: '{{ $job }} has an entropy of {{ $value }}. Read its samples for repetition.'
         - alert: RLHFNoProgress
           expr: |
-            max by (namespace, rlhf_job, phase) (rlhf_operator_job_phase{phase!="prepare"})
+            max by (namespace, rlhf_job, phase) (rlhf_operator_job_phase{phase!~"prepare|evaluate|export"})
             and (
               max by (namespace, rlhf_job, phase) (rlhf_operator_job_step)
               == max by (namespace, rlhf_job, phase) (rlhf_operator_job_step offset 2m)

@@ -7,13 +7,13 @@ metadata:
   name: quickstart
 spec:
   model: distilbert/distilgpt2       # a Hugging Face hub id, or a folder
-  phases: [sft, reward, ppo]
+  phases: [sft, reward, ppo, evaluate]
 
   data:
     sources:
       # Synthetic rows of {"prompt": ..., "chosen": ..., "rejected": ...}. Put your own file here.
       - path: data/pairs.jsonl
-    evalFraction: 0.05               # prompts held out, for the figures and answers in the summary
+    evalFraction: 0.1                # prompts held out, for the verdict
     maxPromptTokens: 32              # the sample's texts are short: raise both for your own data
     maxResponseTokens: 20
 

@@ -1,16 +1,31 @@
 """Rows to tokens, for each use. A row that cannot teach anything is dropped, with its reason."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from rlhf_api.data import Data, Use
 from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.conversation import Conversation
+from rlhf_trainer.data.records import Unusable as Unusable
 from rlhf_trainer.data.sources import Row
 
 Segments = list[list[int]]  # the prompt's tokens, then those of each answer
 
 
-class Unusable(Exception):
-    pass
+class PastLimit(Unusable):
+    """The row is sound, but the spec's token limits leave nothing of it to learn from."""
+
+
+def examples_of(use: Use, row: Row) -> list[Row]:
+    """SFT learns each of the assistant's turns after all that came before it, framed just as it will be when asked."""
+    if use != "sft" or not isinstance(prompt := row.prompt, Conversation):
+        return [row]
+    earlier = [
+        replace(row, prompt=replace(prompt, turns=prompt.turns[:place]), answers=(content,))
+        for place, (role, content) in enumerate(prompt.turns)
+        if role == "assistant" and content.strip() and place and prompt.turns[place - 1][0] == "user"
+    ]
+    return [*earlier, row]
 
 
 def encode_row(use: Use, row: Row, codec: Codec, settings: Data, vocabulary: int) -> Segments:
@@ -24,35 +39,39 @@ def encode_row(use: Use, row: Row, codec: Codec, settings: Data, vocabulary: int
 def _prompt(row: Row, codec: Codec, settings: Data) -> Segments:
     tokens, was_cut = codec.prompt(row.prompt)
     if was_cut and settings.long_prompts == "drop":
-        raise Unusable(f"the prompt is longer than maxPromptTokens ({settings.max_prompt_tokens})")
+        raise PastLimit(f"the prompt is longer than maxPromptTokens ({settings.max_prompt_tokens})")
     return [tokens]
 
 
 def _demonstration(row: Row, codec: Codec, settings: Data) -> Segments:
     if not row.answers[0].strip():
         raise Unusable("the response is empty")
-    return [*_prompt(row, codec, settings), codec.response(row.answers[0])]
+    return [*_prompt(row, codec, settings), codec.response(codec.lead(row.prompt) + row.answers[0])]
 
 
 def _pair(row: Row, codec: Codec, settings: Data) -> Segments:
+    if not all(answer.strip() for answer in row.answers):
+        raise Unusable("chosen or rejected is empty")
     if row.answers[0] == row.answers[1]:
         raise Unusable("chosen and rejected are the same")
-    chosen, rejected = map(codec.response, row.answers)
+    chosen, rejected = (codec.response(codec.lead(row.prompt) + answer) for answer in row.answers)
     if chosen == rejected:
-        raise Unusable(f"chosen and rejected are the same within maxResponseTokens ({settings.max_response_tokens})")
+        raise PastLimit(f"chosen and rejected are the same within maxResponseTokens ({settings.max_response_tokens})")
     return [*_prompt(row, codec, settings), chosen, rejected]
 
 
 def _document(row: Row, codec: Codec, _: Data) -> Segments:
-    if not row.prompt.strip():
+    if not str(row.prompt).strip():
         raise Unusable("the text is empty")
-    tokens = codec.document(row.prompt)
+    tokens = codec.document(str(row.prompt))
     return [tokens[:1], tokens[1:]]
 
 
 _ENCODERS: dict[Use, Callable[[Row, Codec, Data], Segments]] = {
     "sft": _demonstration,
+    "dpo": _pair,
     "reward": _pair,
     "ppo": _prompt,
+    "eval": _prompt,
     "pretrain": _document,
 }

@@ -5,16 +5,16 @@ import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from rlhf_api.data import Use
+from rlhf_trainer.data.conversation import opening, shown
 from rlhf_trainer.data.sources import Row
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE rows (source INTEGER, prompt BLOB, fields BLOB);
+    CREATE TABLE rows (source INTEGER, prompt BLOB, content BLOB, fields BLOB);
     CREATE TABLE held_out (prompt BLOB PRIMARY KEY) WITHOUT ROWID;
-    CREATE TABLE dropped (file TEXT, line INTEGER, use TEXT, reason TEXT);
+    CREATE TABLE dropped (file TEXT, line INTEGER, unit TEXT, use TEXT, reason TEXT, faulty INTEGER);
 """
 _PROMPTS = "SELECT DISTINCT prompt FROM rows WHERE source = ?1 AND (prompt IN held_out) = ?2 ORDER BY prompt"
 
@@ -39,7 +39,7 @@ class RowIndex:
         self.column_names: list[set[str]] = []  # of each source
         self.rows_read = 0
         for rows in sources:
-            self._database.executemany("INSERT INTO rows VALUES (?, ?, ?)", self._entries(rows))
+            self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", self._entries(rows))
         self._database.execute("CREATE INDEX by_prompt ON rows (source, prompt)")
 
     def close(self) -> None:
@@ -50,8 +50,15 @@ class RowIndex:
         first = "SELECT DISTINCT prompt FROM rows WHERE source = ? ORDER BY prompt LIMIT ?"
         self._database.execute(f"INSERT OR IGNORE INTO held_out {first}", (source, count))
 
-    def count_prompts(self, source: int, held_out: bool = False) -> int:
-        return int(self._database.execute(f"SELECT count(*) FROM ({_PROMPTS})", (source, held_out)).fetchone()[0])
+    def count_prompts(self, source: int) -> int:
+        """Those that are not held out."""
+        return self._count(_PROMPTS, source, False)
+
+    def count_distinct(self, source: int, what: Literal["prompt", "content"]) -> int:
+        return self._count(f"SELECT DISTINCT {what} FROM rows WHERE source = ?", source)
+
+    def count_rows(self, source: int) -> int:
+        return self._count("SELECT 1 FROM rows WHERE source = ?", source)
 
     def rows(self, selections: Iterable[Selection]) -> Iterator[Row]:
         query = f"""SELECT fields FROM rows WHERE source = ?1 AND prompt IN ({_PROMPTS} LIMIT ?3 OFFSET ?4)
@@ -60,25 +67,38 @@ class RowIndex:
             for (fields,) in self._database.execute(query, (part.source, part.held_out, part.count, part.start)):
                 yield Row(*pickle.loads(fields))
 
-    def drop(self, row: Row, use: Use, reason: str) -> None:
-        self._database.execute("INSERT INTO dropped VALUES (?, ?, ?, ?)", (row.file, row.line, use, reason))
+    def drop(self, row: Row, use: str, reason: str, faulty: bool = True) -> None:
+        entry = row.file, row.line, row.unit, use, reason, faulty
+        self._database.execute("INSERT INTO dropped VALUES (?, ?, ?, ?, ?, ?)", entry)
 
-    def dropped(self) -> Iterator[dict[str, Any]]:
-        entries = self._database.execute("SELECT * FROM dropped ORDER BY file, line, rowid")
-        return (dict(zip(("file", "line", "use", "reason"), entry, strict=True)) for entry in entries)
+    def dropped(self, faulty_only: bool = False) -> Iterator[dict[str, Any]]:
+        query = "SELECT * FROM dropped WHERE faulty >= ? ORDER BY file, line, rowid"
+        for file, line, unit, use, reason, _ in self._database.execute(query, (faulty_only,)):
+            yield {"file": file, unit: line, "use": use, "reason": reason}
 
-    def count_dropped(self) -> int:
-        return int(
-            self._database.execute("SELECT count(*) FROM (SELECT DISTINCT file, line FROM dropped)").fetchone()[0]
-        )
+    def count_dropped(self, faulty_only: bool = False) -> int:
+        return self._count("SELECT DISTINCT file, line FROM dropped WHERE faulty >= ?", faulty_only)
 
-    def _entries(self, rows: Iterable[Row]) -> Iterator[tuple[int, bytes, bytes]]:
+    def reasons(self, faulty_only: bool = False) -> dict[str, int]:
+        """Commonest first. A row that several phases drop counts once, under the first reason given for it."""
+        firsts = "SELECT reason, min(rowid) FROM dropped WHERE faulty >= ? GROUP BY file, line"
+        query = f"SELECT reason, count(*) FROM ({firsts}) GROUP BY reason ORDER BY count(*) DESC, reason"
+        return dict(self._database.execute(query, (faulty_only,)))
+
+    def _count(self, query: str, *values: object) -> int:
+        return int(self._database.execute(f"SELECT count(*) FROM ({query})", values).fetchone()[0])
+
+    def _entries(self, rows: Iterable[Row]) -> Iterator[tuple[int, bytes, bytes, bytes]]:
         source = len(self.column_names)
         self.column_names.append(set())
         for row in rows:
             self.rows_read += 1
+            if row.fault:
+                self.drop(row, "all", row.fault)
+                continue
             self.column_names[source].update(row.columns)
             # Rows without a prompt have nothing in common, and must not all land on one side.
-            identity = row.prompt.strip() or "\0".join(row.answers)
-            fields = pickle.dumps((row.file, row.line, row.prompt, row.answers, row.columns))
-            yield source, hashlib.sha256(f"{self._seed}\0{identity}".encode()).digest(), fields
+            identity = opening(row.prompt).strip() or "\0".join(row.answers)
+            content = hashlib.sha256("\0".join((shown(row.prompt), *row.answers)).encode()).digest()[:12]
+            fields = pickle.dumps((row.file, row.line, row.prompt, row.answers, row.columns, row.unit))
+            yield source, hashlib.sha256(f"{self._seed}\0{identity}".encode()).digest(), content, fields

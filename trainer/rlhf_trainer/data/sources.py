@@ -1,47 +1,39 @@
-"""Reading a JSONL source, and recognising its layout."""
+"""A source's rows: its files in turn, in the layout that their first records have."""
 
-import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rlhf_api.data import Columns, Use
+from rlhf_api.data import Columns
 from rlhf_api.outcomes import InvalidData
+from rlhf_trainer.data.conversation import Prompt, shown
+from rlhf_trainer.data.formats import read_records
+from rlhf_trainer.data.layouts import PAIRS as PAIRS
+from rlhf_trainer.data.layouts import PROMPTS as PROMPTS
+from rlhf_trainer.data.layouts import RESPONSES as RESPONSES
+from rlhf_trainer.data.layouts import TEXT as TEXT
+from rlhf_trainer.data.layouts import Layout as Layout
+from rlhf_trainer.data.layouts import find_columns, known_names, read_row, recognise
+from rlhf_trainer.data.records import MAX_ROW_BYTES as MAX_ROW_BYTES
+from rlhf_trainer.data.records import DataFile, Record, Unusable, is_unicode
 
-MAX_ROW_BYTES = 4 * 2**20
-MAX_ROW_DEPTH = 32
-
-_USUAL_NAMES = {
-    "prompt": ("prompt",),
-    "response": ("response", "completion"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "text": ("text",),
-}
+# So many records decide a file's layout, so that a faulty first one does not.
+DECIDING_RECORDS = 16
 
 
 @dataclass(frozen=True)
 class Row:
     file: str
     line: int
-    prompt: str  # for plain text, the text
+    prompt: Prompt  # for plain text, the text
     answers: tuple[str, ...]  # none, a response, or chosen and rejected
     columns: dict[str, Any]  # all but the prompt, for reward functions
-
-
-@dataclass(frozen=True)
-class Layout:
-    description: str
-    roles: tuple[str, ...]
-    feeds: tuple[Use, ...]
-
-
-PAIRS = Layout("pairs", ("prompt", "chosen", "rejected"), ("sft", "reward", "ppo"))
-RESPONSES = Layout("prompts with responses", ("prompt", "response"), ("sft", "ppo"))
-PROMPTS = Layout("prompts alone", ("prompt",), ("ppo",))
-TEXT = Layout("plain text", ("text",), ("pretrain",))
+    unit: str = "line"  # or row: what `line` counts
+    spoke_twice: bool = False
+    fault: str | None = None  # why nothing could be read from it
 
 
 @dataclass(frozen=True)
@@ -54,123 +46,71 @@ class SourceRows:
 
 def read_source(file: Path, field: str, shown_path: str, columns: Columns) -> SourceRows:
     """`file` is our copy of what the user knows as `shown_path`."""
+    return read_files({shown_path: file}, field, shown_path, columns)
+
+
+def read_files(
+    files: Mapping[str, Path], field: str, shown_path: str, columns: Columns, for_sft: bool = True
+) -> SourceRows:
     label = f"spec.{field} ({shown_path})"
-    records = _records(file, label)
-    if (first := next(records, None)) is None:
-        raise InvalidData(f"{label} has no rows. It needs one JSON object on each line.")
-    line, _, record = first
-    where = f"{label}, line {line}"
-    layout = _recognise(_find_columns(record, columns, where), record, where)
+    opened = (_open(DataFile(path, name, f"spec.{field} ({name})"), columns, for_sft) for name, path in files.items())
+    sources = filter(None, opened)
+    if (first := next(sources, None)) is None:
+        raise InvalidData(f"{label} has no rows.")
 
     def rows() -> Iterator[Row]:
-        names: list[str] | None = None
-        for line, text, record in chain([first], records):
-            where = f"{label}, line {line}"
-            if list(record) != names:
-                names, found = list(record), _find_columns(record, columns, where)
-            for role in layout.roles:
-                if role not in found:
-                    raise InvalidData(
-                        f"{where} has no {getattr(columns, role) or role} column, which the rows before it have. "
-                        f"Its columns are {_list(record)}. Add it, or move the row to a source of its own."
-                    )
-            prompt, *answers = (_text_of(record, found[role], text, where) for role in layout.roles)
-            others = {name: value for name, value in record.items() if name != found[layout.roles[0]]}
-            yield Row(shown_path, line, prompt, tuple(answers), others)
+        for source in chain([first], sources):
+            if source.layout.feeds != first.layout.feeds:
+                raise InvalidData(
+                    f"{source.label} holds {source.layout.description}, but {first.label} holds "
+                    f"{first.layout.description}. Give each kind a source of its own."
+                )
+            yield from source.rows
 
-    return SourceRows(label, layout, list(record), rows())
+    return SourceRows(label, first.layout, first.column_names, rows())
 
 
-def _records(file: Path, label: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    with file.open("rb") as lines:
-        for line, content in enumerate(iter(lambda: lines.readline(MAX_ROW_BYTES + 1), b""), start=1):
-            where = f"{label}, line {line}"
-            if len(content) > MAX_ROW_BYTES:
-                raise InvalidData(f"{where} is longer than {MAX_ROW_BYTES // 2**20} MiB. Put one row on each line.")
-            try:
-                text = content.decode("utf-8-sig").strip()
-            except UnicodeDecodeError:
-                raise InvalidData(f"{where} is not UTF-8 text. Save the file as uncompressed JSONL in UTF-8.") from None
-            if text:
-                yield line, text, _parse(text, where)
+def _open(file: DataFile, columns: Columns, for_sft: bool) -> SourceRows | None:
+    records = read_records(file, known_names(columns))
+    if not (deciding := list(islice(records, DECIDING_RECORDS))):
+        return None
+    layout, example = _commonest_layout(deciding, file, columns, for_sft)
+    return SourceRows(file.label, layout, list(example.fields), _rows(chain(deciding, records), file, layout, columns))
 
 
-def _parse(text: str, where: str) -> dict[str, Any]:
-    too_deep = InvalidData(f"{where} is nested more than {MAX_ROW_DEPTH} deep. Flatten or remove the row.")
-    if text.startswith("["):
-        raise InvalidData(f"{where} starts a JSON array. The file must be JSONL: one object on each line.")
-    try:
-        record = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        cause = f"{error.msg}, at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InvalidData(
-            f"{where} is not valid JSON ({cause}): {text[:60]!r}. Each line must hold one whole JSON object."
-        ) from None
-    if not isinstance(record, dict):
-        raise InvalidData(f"{where} holds {text[:60]!r}, but each line must hold one JSON object.")
-    level: list[Any] = [record]
-    for _ in range(MAX_ROW_DEPTH):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return record
-    raise too_deep
+def _commonest_layout(
+    records: Sequence[Record], file: DataFile, columns: Columns, for_sft: bool
+) -> tuple[Layout, Record]:
+    layouts, errors = [], []
+    for record in records:
+        try:
+            layouts.append((recognise(record, columns, _where(file, record), for_sft), record))
+        except InvalidData as error:
+            errors.append(error)
+    if len(errors) > len(layouts):
+        raise errors[0]
+    ((commonest, _),) = Counter(layout for layout, _ in layouts).most_common(1)
+    return next(pair for pair in layouts if pair[0] is commonest)
 
 
-def _find_columns(record: dict[str, Any], columns: Columns, where: str) -> dict[str, str]:
-    """The column that plays each role. Letter case and outer spaces do not count."""
-    named = columns.model_dump(exclude_none=True)
-    found = {}
-    for role, usual in _USUAL_NAMES.items():
-        if role in named:
-            wanted, free = {named[role].strip().lower()}, list(record)
-        else:
-            wanted, free = set(usual), [name for name in record if name not in named.values()]
-        matching = [name for name in free if name.strip().lower() in wanted]
-        if named.get(role) in matching:
-            matching = [named[role]]
-        if len(matching) > 1:
-            raise InvalidData(
-                f"{where} has both {matching[0]} and {matching[1]}. "
-                f"Choose with `columns: {{{role}: {matching[0]}}}` on this source."
-            )
-        if matching:
-            found[role] = matching[0]
-        elif role in named:
-            raise InvalidData(
-                f"{where} has no column {named[role]}, which columns.{role} names. Its columns are {_list(record)}."
-            )
-    return found
+def _rows(records: Iterator[Record], file: DataFile, layout: Layout, columns: Columns) -> Iterator[Row]:
+    names: list[str] | None = None
+    for record in records:
+        if list(record.fields) != names:
+            names, found = list(record.fields), find_columns(record.fields, columns, _where(file, record))
+        try:
+            if record.fault:
+                raise Unusable(record.fault)
+            prompt, answers, spoke_twice = read_row(record, layout, found)
+            if not is_unicode("".join((shown(prompt), *answers))):
+                raise Unusable("it holds half of a surrogate pair")
+        except Unusable as fault:
+            yield Row(file.name, record.number, "", (), {}, record.unit, fault=str(fault))
+            continue
+        own = None if layout.roles[0] == "chosen" else found[layout.roles[0]]
+        others = {name: value for name, value in record.fields.items() if name != own}
+        yield Row(file.name, record.number, prompt, answers, others, record.unit, spoke_twice)
 
 
-def _recognise(found: dict[str, str], record: dict[str, Any], where: str) -> Layout:
-    if found.keys() & {"chosen", "rejected"}:
-        layout = PAIRS
-    elif "response" in found:
-        layout = RESPONSES
-    else:
-        layout = TEXT if found.keys() == {"text"} else PROMPTS
-    for role in layout.roles:
-        if role not in found:
-            spare = next((name for name in record if name not in found.values()), None)
-            fix = f"If {spare} holds it, add `columns: {{{role}: {spare}}}` to this source." if spare else "Add it."
-            raise InvalidData(f"{where} has no {role} column. Its columns are {_list(record)}. {fix}")
-    return layout
-
-
-def _text_of(record: dict[str, Any], column: str, line_text: str, where: str) -> str:
-    value = record[column]
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        value = json.loads(line_text, parse_int=str, parse_float=str)[column]  # as written: 1.50 is not 1.5
-    if not isinstance(value, str):
-        raise InvalidData(f"{where}: {column} must be text, but is {json.dumps(value)[:60]}. Fix or remove the row.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InvalidData(f"{where}: {column} holds half of a surrogate pair. Fix or remove the row.") from None
-    return value
-
-
-def _list(record: dict[str, Any]) -> str:
-    return ", ".join(f"{name:.40}" for name in list(record)[:20]) or "none"
+def _where(file: DataFile, record: Record) -> str:
+    return f"{file.label}, {record.unit} {record.number}"

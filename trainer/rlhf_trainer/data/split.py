@@ -18,12 +18,13 @@ class Split:
 
 
 def split_rows(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) -> dict[Use, Split]:
-    """A split for each listed phase, and for the pretraining mix if PPO has one."""
-    splits: dict[Use, Split] = {phase: Split() for phase in spec.phases}
-    if "ppo" in spec.phases and spec.ppo.pretrain_coefficient:
-        splits["pretrain"] = Split()
+    """A split for each listed phase, and for the pretraining mix if PPO has one.
+
+    evaluate answers PPO's held-out prompts. Without PPO it gets a split of its own, called eval.
+    """
+    splits: dict[Use, Split] = {use: Split() for use in _wanted(spec)}
     declared = spec.data.sources
-    uses = [_uses(source, rows, list(splits)) for source, rows in zip(declared, sources, strict=True)]
+    uses = [uses_of(spec, source, rows) for source, rows in zip(declared, sources, strict=True)]
     prompts = [index.count_prompts(number) for number in range(len(sources))]
     has_eval_source = any(source.use == ["eval"] for source in declared)
     for number, (source, takers) in enumerate(zip(declared, uses, strict=True)):
@@ -32,21 +33,30 @@ def split_rows(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) -> di
         elif not has_eval_source:
             index.hold_out(number, _held_out_count(spec, takers, prompts[number]))
 
+    unseen = []
     for number, (source, takers) in enumerate(zip(declared, uses, strict=True)):
         remaining = index.count_prompts(number)
-        if source.use == ["eval"] or not has_eval_source:
-            for taker in set(takers) - {"pretrain"}:
-                splits[taker].held_out.append(Selection(number, True, 0, prompts[number] - remaining))
+        if (source.use == ["eval"] or not has_eval_source) and source.use != ["pretrain"]:
+            unseen.append(Selection(number, True, 0, prompts[number] - remaining))
+            for taker in takers:
+                splits[taker].held_out.append(unseen[-1])
         for taker, (start, end) in zip(takers, _cut(spec, takers, remaining), strict=True):
             splits[taker].train.append(Selection(number, False, start, end - start))
 
     for use, split in splits.items():
         if not any(selection.count for selection in split.train):
             raise InvalidData(_why_empty(use, sources, uses))
+    if "evaluate" in spec.phases and "ppo" not in spec.phases:
+        splits["eval"] = Split(held_out=unseen)
     return splits
 
 
-def _uses(source: Source, rows: SourceRows, wanted: list[Use]) -> list[Use]:
+def _wanted(spec: Spec) -> list[Use]:
+    mixes_text = "ppo" in spec.phases and spec.ppo.pretrain_coefficient
+    return [*spec.trained, "pretrain"] if mixes_text else [*spec.trained]
+
+
+def uses_of(spec: Spec, source: Source, rows: SourceRows) -> list[Use]:
     feeds = rows.layout.feeds
     for use in source.use or ():
         if use not in feeds and (use != "eval" or "pretrain" in feeds):
@@ -60,7 +70,7 @@ def _uses(source: Source, rows: SourceRows, wanted: list[Use]) -> list[Use]:
             "or `columns: {prompt: text}` if it holds prompts."
         )
     listed = feeds if source.use in (None, ["eval"]) else source.use or ()
-    return [use for use in wanted if use in listed]
+    return [use for use in _wanted(spec) if use in listed]
 
 
 def _held_out_count(spec: Spec, takers: list[Use], prompts: int) -> int:
@@ -88,9 +98,9 @@ def _why_empty(use: Use, sources: Sequence[SourceRows], uses: list[list[Use]]) -
             f"No row is left for {use} once prompts are held out and shared among the phases. "
             "Add rows with other prompts, or set spec.data.shareRows: true."
         )
-    needs = {"sft": "prompt and response, or pairs", "reward": "prompt, chosen and rejected", "ppo": "prompt"}
+    needs = {"sft": "prompt and response, or pairs", "ppo": "prompt"}.get(use, "prompt, chosen and rejected")
     found = "; ".join(f"{rows.label} has {', '.join(rows.column_names)}" for rows in sources)
     return (
-        f"spec.phases has {use}, but no source feeds it: it needs the columns {needs[use]}, and a `use` that "
+        f"spec.phases has {use}, but no source feeds it: it needs the columns {needs}, and a `use` that "
         f"allows it. {found}. Set `columns` or `use` on a source, or remove the phase."
     )

@@ -15,12 +15,14 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
-from rlhf_api.outcomes import InvalidData, InvalidSpec
+from rlhf_api.data_files import local_files
+from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.pipeline import Input
 from rlhf_api.runs import PhaseRequest, write_atomically
+from rlhf_trainer.data.fetching import fetch_local, fetch_remote
 
 DIGEST_LENGTH = 16
-STORED_NAMES = {"data": "rows.jsonl", "function": "reward.py"}
+STORED_NAMES = {"function": "reward.py"}
 MODEL_FILES = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken"]
 MODEL_CODE = "*.py"
 # Sub-folders hold exports for other runtimes, and `consolidated` the same weights a second time.
@@ -48,7 +50,7 @@ class InputStore:
     def fetch(self, item: Input) -> Path:
         spec = self._request.spec
         identity = [item.kind, item.reference, spec.revision, self._request.stamps.get(item.reference)]
-        if item.kind == "model" and spec.trust_remote_code:
+        if item.is_model and spec.trust_remote_code:
             identity.append(MODEL_CODE)
         if self._delivered(item):
             # Kustomize gives a ConfigMap a new name with each change of its contents.
@@ -56,7 +58,7 @@ class InputStore:
         pin = self._root / "pins" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:DIGEST_LENGTH]
         digest = pin.read_text() if pin.exists() else self._new_pins.get(pin)
         if digest is None or not (self._root / digest).exists():
-            copy = self._copy_model if item.kind == "model" else self._copy_file
+            copy = {"data": self._copy_data, "function": self._copy_file}.get(item.kind, self._copy_model)
             digest = self._new_pins[pin] = self.add(lambda folder: copy(item, folder)).name
         return self._root / digest
 
@@ -67,10 +69,11 @@ class InputStore:
             write_atomically(pin, digest)
 
     def _delivered(self, item: Input) -> Path | None:
-        """The file among spec.files that `item` names."""
-        if self._request.files_folder is None or item.kind == "model" or Path(item.reference).is_absolute():
+        """The path among spec.files that `item` names."""
+        if self._request.files_folder is None or item.is_model or Path(item.reference).is_absolute():
             return None
-        return path if (path := self._request.files_folder / item.reference).is_file() else None
+        found = local_files(self._request.files_folder, item.reference)
+        return self._request.files_folder / item.reference if found else None
 
     def _local_path(self, item: Input) -> Path:
         return self._delivered(item) or self._request.base_folder / item.reference
@@ -79,6 +82,15 @@ class InputStore:
         return any(fnmatch(name, wanted) for wanted in self._model_files) and not any(
             fnmatch(name, unwanted) for unwanted in NOT_MODEL_FILES
         )
+
+    def _copy_data(self, item: Input, folder: Path) -> None:
+        request, label = self._request, f"spec.{item.field} ({item.reference})"
+        if "://" in item.reference:
+            fetch_remote(label, item.reference, folder)
+            return
+        base = request.files_folder if request.files_folder and self._delivered(item) else request.base_folder
+        hint = ", and spec.files has no such file" if request.files_folder else ""
+        fetch_local(label, item.reference, base, request.runs_root, hint, folder)
 
     def _copy_file(self, item: Input, folder: Path) -> None:
         path = self._local_path(item)
@@ -89,8 +101,7 @@ class InputStore:
                 raise OSError(0, f"{path} {problem}{elsewhere}. Relative paths start at {self._request.base_folder}")
             source = path.open("rb")
         except OSError as error:
-            failure = InvalidData if item.kind == "data" else InvalidSpec
-            raise failure(f"spec.{item.field} ({item.reference}) cannot be read: {error.strerror}.") from None
+            raise InvalidSpec(f"spec.{item.field} ({item.reference}) cannot be read: {error.strerror}.") from None
         with source, (folder / STORED_NAMES[item.kind]).open("wb") as target:
             shutil.copyfileobj(source, target)
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rlhf_api.conflicts import compute_field
 from rlhf_api.outcomes import InvalidSpec
-from rlhf_api.spec import Spec, TrainingPhase
+from rlhf_api.spec import GangPhase, Spec
 
 
 class _Watched(dict[str, Any]):
@@ -24,7 +24,7 @@ class _Watched(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-def check_overrides(spec: Spec, phase: TrainingPhase) -> None:
+def check_overrides(spec: Spec, phase: GangPhase) -> None:
     compute, field = spec.compute_for(phase), compute_field(spec, phase, "deepspeed")
     if not compute.deepspeed:
         return

@@ -43,14 +43,15 @@ class Runner:
 
     def fits(self, items: Sequence[Item], share: float) -> bool:
         """Whether every rank takes its items in one pass, within this share of a micro-batch."""
-        plans = plan_micro_batches([item.size for item in items], self._ranks.size, self._budget)
-        loads = (sum(items[index].size for indices in plan for index in indices) for plan in plans)
+        loads = (sum(items[index].size for indices in plan for index in indices) for plan in self._plans(items))
         return max(loads) <= self._budget * share
+
+    def _plans(self, items: Sequence[Item]) -> list[list[list[int]]]:
+        return plan_micro_batches([item.size for item in items], self._ranks.size, self._budget)
 
     def _micro_batches(self, items: Sequence[ItemT]) -> Iterator[tuple[list[int], list[ItemT]]]:
         """This rank's work. Filler comes with no indices."""
-        plans = plan_micro_batches([item.size for item in items], self._ranks.size, self._budget)
-        for indices in plans[self._ranks.rank]:
+        for indices in self._plans(items)[self._ranks.rank]:
             self._ranks.vigil.pulse()
             yield indices, [items[index] for index in indices] or [min(items, key=lambda item: item.size)]
 

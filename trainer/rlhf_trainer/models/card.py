@@ -1,27 +1,80 @@
-"""The model card that is saved with each model."""
+"""The model card that is saved with each model: where it came from, what it was trained on, and how it did."""
 
-import json
+import io
+import re
+from collections.abc import Mapping
 from typing import Any
 
+from ruamel.yaml import YAML
+
+from rlhf_api.lineage import published_settings
+from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL, phase_keys
 from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import PhaseName
 from rlhf_trainer.data.codec import Codec
 
-_TITLES = {"sft": "Supervised fine-tune", "reward": "Reward model", "ppo": "PPO policy"}
+_TITLES = {"sft": "Supervised fine-tune", "dpo": "DPO policy", "reward": "Reward model", "ppo": "{method} policy"}
 
 
 def model_card(request: PhaseRequest, metrics: dict[str, float], notes: list[str]) -> str:
-    spec = request.spec
-    base = (spec.reward.base_model if request.phase == "reward" else None) or spec.model
-    task = "text-classification" if request.phase == "reward" else "text-generation"
-    facts: dict[str, Any] = {"base model": base, "phase key": request.key}
-    if spec.data.system_prompt:
-        facts["system prompt"] = spec.data.system_prompt
-    facts |= {name: round(value, 4) for name, value in metrics.items() if name.startswith("eval_")}
-    # Indented, users' text stays text.
-    block = "\n".join(f"    {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in facts.items())
-    header = f"---\nlibrary_name: transformers\npipeline_tag: {task}\ntags: [rlhf-operator]\n---"
-    title = f"# {request.name}: {_TITLES[request.phase]}"
-    return "\n\n".join([header, title, "Trained with rlhf-operator.", block, *notes]) + "\n"
+    spec, phase = request.spec, request.phase
+    base = (spec.reward.base_model if phase == "reward" else None) or spec.model
+    task = "text-classification" if phase == "reward" else "text-generation"
+    header = f"---\nlibrary_name: transformers\npipeline_tag: {task}\ntags: [rlhf-operator]\n"
+    on_hub = re.fullmatch(r"(\w[-.\w]*/\w[-.\w]*)(@.+)?", base)
+    if on_hub and not (request.base_folder / base).is_dir():
+        header += f"base_model: {on_hub[1]}\n"
+    method = "PPO" if spec.ppo.has_critic else spec.ppo.advantage.upper()
+    title = f"# {request.name}: {_TITLES[phase].format(method=method)}"
+    parts = [f"{header}---", title, "Trained with rlhf-operator.", *notes, _lineage(request, base, metrics)]
+    return "\n\n".join(parts) + "\n"
+
+
+def exported_card(request: PhaseRequest) -> str:
+    """The final model's own, and the verdict that came after it was saved."""
+    card = (request.folder_of(request.spec.final_phase).model / "README.md").read_text(encoding="utf-8")
+    judged = "evaluate" in phase_keys(request.spec, request.digests) and request.folder_of("evaluate").read_result()
+    if not judged:
+        return card
+    judges = [term.name for term in request.spec.rewards(request.spec.judges_section)]
+    return f"{card}\n## Evaluation\n\n{judged.message}\n\n{_block({'judges': judges} | _rounded(judged.metrics))}\n"
+
+
+def _lineage(request: PhaseRequest, base: str, metrics: Mapping[str, float]) -> str:
+    spec, digests, keys = request.spec, request.digests, phase_keys(request.spec, request.digests)
+    phases: list[PhaseName] = ["reward"]
+    if request.phase != "reward":
+        phases = [phase for phase in spec.trained if phase != "reward" or request.phase == "ppo"]
+        phases = phases[: phases.index(request.phase) + 1]
+    written, history = published_settings(spec), {}
+    for phase in phases:
+        result = None if phase == request.phase else request.folder_of(phase).read_result()
+        results = {name: value for name, value in (result.metrics if result else metrics).items() if "eval_" in name}
+        facts = {"key": keys[phase], "tokens digest": digests[f"data.{phase}"], "held out": _rounded(results)}
+        history[phase] = facts | {"settings other than defaults": written.get(phase, {})}
+    digest = digests[REWARD_BASE_MODEL if request.phase == "reward" and spec.reward.base_model else POLICY_MODEL]
+    if findings := request.prepared.read_findings():
+        for source, found in zip(written["data"]["sources"], findings.sources, strict=True):
+            source |= {"layout": found.layout, "rows": found.rows, "sha256": found.sha256}
+    sections = {
+        "Lineage": {"base model": base, "base model digest": digest, "seed": spec.seed},
+        "Data": written["data"],
+        "Training": history,
+    }
+    return "\n\n".join(f"## {title}\n\n{_block(facts)}" for title, facts in sections.items())
+
+
+def _rounded(metrics: Mapping[str, float]) -> dict[str, Any]:
+    return {name: round(value, 4) for name, value in metrics.items()}
+
+
+def _block(facts: Mapping[Any, Any]) -> str:
+    """Indented, users' text stays text."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = False, False
+    yaml.width = 2**20
+    yaml.dump(facts, text := io.StringIO())
+    return "\n".join(f"    {line}" for line in text.getvalue().splitlines())
 
 
 def scoring_notes(pooling: str, offset: float, codec: Codec) -> list[str]:

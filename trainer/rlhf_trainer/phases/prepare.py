@@ -1,128 +1,159 @@
 """Fetches, checks and tokenises the inputs. Whatever can fail without a GPU fails here."""
 
-import inspect
 import json
-from collections import Counter
+import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf_api.data import Data, Use
-from rlhf_api.outcomes import InvalidData, InvalidSpec, Outcome, Report
-from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL, function_digest_name, inputs
-from rlhf_api.runs import PhaseRequest
-from rlhf_api.spec import Spec
-from rlhf_trainer.data.encode import Segments, Unusable, encode_row
+from rlhf_api.data import Use
+from rlhf_api.findings import Findings, SourceFindings, UseFindings
+from rlhf_api.outcomes import InvalidData, Outcome, Report
+from rlhf_api.pipeline import EVALUATION_DATA, POLICY_MODEL, REWARD_BASE_MODEL, inputs
+from rlhf_api.runs import PhaseRequest, write_atomically
+from rlhf_trainer.data.conversation import to_note
+from rlhf_trainer.data.drops import all_dropped, refuse_many_faults
+from rlhf_trainer.data.encode import PastLimit, Segments, Unusable, encode_row, examples_of
+from rlhf_trainer.data.fetching import stored_files
 from rlhf_trainer.data.index import RowIndex, Selection
-from rlhf_trainer.data.sources import Row, read_source
+from rlhf_trainer.data.review import find_warnings, source_findings
+from rlhf_trainer.data.sources import Row, read_files
 from rlhf_trainer.data.split import Split, split_rows
-from rlhf_trainer.data.store import STORED_NAMES, InputStore
+from rlhf_trainer.data.store import InputStore
 from rlhf_trainer.data.tables import write_table
-from rlhf_trainer.device import check_device
+from rlhf_trainer.data.tally import SourceTally, UseTally
+from rlhf_trainer.device import check_device, has_native_bf16
 from rlhf_trainer.engine.overrides import check_overrides
-from rlhf_trainer.functions import OWN_ARGUMENTS, load_function
+from rlhf_trainer.functions import OWN_ARGUMENTS
+from rlhf_trainer.models.probe import CPU
 from rlhf_trainer.phases.model_checks import FetchedModel, check_models, open_model
+from rlhf_trainer.phases.reward_checks import check_classifiers, check_rewards
 from rlhf_trainer.schedule import ppo_steps
+from rlhf_trainer.tracking import check_tracking
 
 
 def prepare(request: PhaseRequest) -> Report:
-    spec, store = request.spec, InputStore(request)
+    spec, store, started = request.spec, InputStore(request), time.monotonic()
+    check_tracking(spec)
     for phase in spec.phases:
         check_overrides(spec, phase)
         if request.namespace is None:  # on a cluster, the phases run on other nodes than this
             check_device(request, phase)
 
     # Data first: a broken row should not wait for a model to download.
-    data_inputs = [item for item in inputs(spec) if item.kind == "data"]
+    items = [item for item in inputs(spec) if item.kind == "data"]
+    files = [stored_files(store.fetch(item), item.reference) for item in items]
     sources = [
-        read_source(store.fetch(item) / STORED_NAMES["data"], item.field, item.reference, source.columns)
-        for item, source in zip(data_inputs, spec.data.sources, strict=True)
+        read_files(copies, item.field, item.reference, source.columns, "sft" in (source.use or spec.phases))
+        for item, copies, source in zip(items, files, spec.data.sources, strict=True)
     ]
-    with closing(RowIndex((source.rows for source in sources), spec.seed)) as index:
-        return _prepare_rows(request, store, index, split_rows(spec, sources, index))
-
-
-def _prepare_rows(request: PhaseRequest, store: InputStore, index: RowIndex, splits: dict[Use, Split]) -> Report:
-    spec = request.spec
-    folders = {item.field: store.fetch(item) for item in inputs(spec) if item.kind == "function"}
-    columns: list[str] = []
-    if "ppo" in splits:
-        names = {name for selection in splits["ppo"].train for name in index.column_names[selection.source]}
-        columns = sorted(names - set(OWN_ARGUMENTS))
-        _check_functions(spec, folders, columns)
-
-    models = {item.field: open_model(item, store.fetch(item), spec) for item in inputs(spec) if item.kind == "model"}
-    check_models(spec, models)
-    folders |= {field: model.folder for field, model in models.items()}
-
-    metrics = {"rows_read": index.rows_read, "rows_dropped": 0}
-    for use, split in splits.items():
-        model = models[REWARD_BASE_MODEL if use == "reward" and REWARD_BASE_MODEL in models else POLICY_MODEL]
-        folders[f"data.{use}"], counts = _store_tables(store, index, use, split, model, spec.data, columns)
-        metrics |= {f"{use}_rows": counts["train"], f"{use}_eval_rows": counts["eval"]}
-    metrics["rows_dropped"] = index.count_dropped()
+    tallies = [SourceTally() for _ in sources]
     request.folder.path.mkdir(parents=True, exist_ok=True)
-    with request.folder.dropped_rows.open("w") as listing:
-        listing.writelines(json.dumps(entry) + "\n" for entry in index.dropped())
-    for use in splits:
-        if not metrics[f"{use}_rows"]:
-            raise InvalidData(_why_all_dropped(index, use))
-    if "ppo" in splits:
-        ppo_steps(spec.ppo, metrics["ppo_rows"])
-
+    rows = (tally.watch(source.rows) for tally, source in zip(tallies, sources, strict=True))
+    with closing(RowIndex(rows, spec.seed)) as index:
+        try:
+            refuse_many_faults(index, spec.data, str(request.folder.dropped_rows))
+            splits = split_rows(spec, sources, index)
+            described = zip(sources, files, tallies, strict=True)
+            found = [source_findings(spec, number, *parts, index) for number, parts in enumerate(described)]
+            report = _prepare_rows(request, store, index, splits, found)
+        finally:
+            write_atomically(request.folder.dropped_rows, (json.dumps(entry) + "\n" for entry in index.dropped()))
     store.pin()
-    digests = {name: folder.name for name, folder in folders.items()}
-    report = Report(phase="prepare", key=request.key, outcome=Outcome.SUCCEEDED, metrics=metrics, digests=digests)
-    request.folder.write_result(report)
+    request.folder.write_result(report := report.model_copy(update={"seconds": time.monotonic() - started}))
     return report
 
 
-def _check_functions(spec: Spec, folders: dict[str, Path], columns: list[str]) -> None:
-    keywords = [*OWN_ARGUMENTS, *columns]
-    for index, term in enumerate(spec.ppo.rewards):
-        if term.function:
-            field = function_digest_name(index)
-            function = load_function(folders[field], term.function, field)
-            try:
-                inspect.signature(function).bind(**dict.fromkeys(keywords))
-            except TypeError as error:
-                raise InvalidSpec(
-                    f"spec.{field}: {term.function} is called with the keywords {', '.join(keywords)}, which fails: "
-                    f"{error}. Name only those as parameters, and take the rest with **columns."
-                ) from None
+def _prepare_rows(
+    request: PhaseRequest, store: InputStore, index: RowIndex, splits: dict[Use, Split], sources: list[SourceFindings]
+) -> Report:
+    spec = request.spec
+    answered: Use = "ppo" if "ppo" in splits else "eval"  # whose prompts get responses that rewards score
+    prompts = splits.get(answered, Split())
+    names = {name for selection in prompts.train + prompts.held_out for name in index.column_names[selection.source]}
+    columns = sorted(names - set(OWN_ARGUMENTS))
+    folders = {item.field: store.fetch(item) for item in inputs(spec) if item.kind == "function"}
+    check_rewards(spec, folders, columns)
 
+    folders |= {item.field: store.fetch(item) for item in inputs(spec) if item.is_model}
+    models = {item.field: open_model(item, folders[item.field], spec) for item in inputs(spec) if item.kind == "model"}
+    shapes = check_models(spec, models) | check_classifiers(spec, folders)
 
-def _why_all_dropped(index: RowIndex, use: Use) -> str:
-    first = next(entry for entry in index.dropped() if entry["use"] == use)
-    reasons = Counter(entry["reason"] for entry in index.dropped() if entry["use"] == use)
-    why = "; ".join(f"in {count}, {reason}" for reason, count in reasons.most_common())
-    return (
-        f"Every row for {use} was dropped, such as {first['file']}, line {first['line']}: {why}. "
-        "Mend the rows, or raise that limit in spec.data."
+    uses: dict[str, UseFindings] = {}
+    for use, split in splits.items():
+        model = models[REWARD_BASE_MODEL if use == "reward" and REWARD_BASE_MODEL in models else POLICY_MODEL]
+        folder, uses[use] = _Tables(request, index, use, model, columns).store(store, split)
+        folders[EVALUATION_DATA if use == "eval" else f"data.{use}"] = folder
+    refuse_many_faults(index, spec.data, str(request.folder.dropped_rows))
+    if "ppo" in uses:
+        ppo_steps(spec.ppo, uses["ppo"].rows)
+        if uses["ppo"].held_out_rows:
+            folders[EVALUATION_DATA] = folders["data.ppo"]
+    if "evaluate" in spec.phases and not uses[answered].held_out_rows:
+        raise InvalidData(
+            "spec.phases has evaluate, but no prompt is left to hold out for it. "
+            "Add rows with other prompts, or a source with use: [eval]."
+        )
+
+    dropped, has_template = index.count_dropped(), bool(models[POLICY_MODEL].codec.tokenizer.chat_template)
+    joins_turns = any(source.layout.startswith("conversations") for source in sources) and not has_template
+    warnings = list(find_warnings(sources, uses, dropped, joins_turns))
+    findings = Findings(
+        sources=sources,
+        uses=uses,
+        dropped=index.reasons(),
+        models=shapes,
+        warnings=warnings,
+        native_bf16=has_native_bf16(CPU),
     )
+    write_atomically(request.folder.findings, findings.model_dump_json(indent=2) + "\n")
+    for warning in warnings:
+        print(f"WARNING: {warning}")
+    metrics = {"rows_read": index.rows_read, "rows_dropped": dropped}
+    for name, counted in uses.items():
+        if name != "eval":
+            metrics |= {f"{name}_rows": counted.rows, f"{name}_eval_rows": counted.held_out_rows}
+    digests = {name: folder.name for name, folder in folders.items()}
+    return Report(phase="prepare", key=request.key, outcome=Outcome.SUCCEEDED, metrics=metrics, digests=digests)
 
 
-def _store_tables(
-    store: InputStore, index: RowIndex, use: Use, split: Split, model: FetchedModel, settings: Data, columns: list[str]
-) -> tuple[Path, dict[str, int]]:
-    """Returns their folder, and the number of rows in each."""
-    vocabulary, counts = model.config.get_text_config().vocab_size, {}
+@dataclass(frozen=True)
+class _Tables:
+    """One use's rows to train on, and those held out."""
 
-    def note(name: str, row: Row) -> dict[str, Any] | None:
-        if use == "ppo":
-            return {"prompt": row.prompt, "columns": {key: row.columns.get(key) for key in columns}}
-        return {"prompt": row.prompt} if (use, name) == ("sft", "eval") else None
+    request: PhaseRequest
+    index: RowIndex
+    use: Use
+    model: FetchedModel
+    columns: list[str]
 
-    def encoded(name: str, selections: list[Selection]) -> Iterator[tuple[Segments, dict[str, Any] | None]]:
-        for row in index.rows(selections):
+    def store(self, store: InputStore, split: Split) -> tuple[Path, UseFindings]:
+        tally = UseTally(self.model.codec, measures_lengths=self.use != "pretrain")
+
+        def fill(folder: Path) -> None:
+            if not write_table(folder, "train", self._encoded("train", split.train, tally)) and split.train:
+                raise all_dropped(self.index, self.use)
+            write_table(folder, "eval", self._encoded("eval", split.held_out, tally))
+
+        return store.add(fill), tally.findings()
+
+    def _encoded(
+        self, table: str, selections: list[Selection], tally: UseTally
+    ) -> Iterator[tuple[Segments, dict[str, Any] | None]]:
+        context = self.model.codec, self.request.spec.data, self.model.config.get_text_config().vocab_size
+        for row in self.index.rows(selections):
             try:
-                yield encode_row(use, row, model.codec, settings, vocabulary), note(name, row)
+                examples = [(item, encode_row(self.use, item, *context)) for item in examples_of(self.use, row)]
             except Unusable as reason:
-                index.drop(row, use, str(reason))
+                self.index.drop(row, self.use, str(reason), faulty=not isinstance(reason, PastLimit))
+                continue
+            for example, segments in examples:
+                tally.add(table, example, segments)
+                yield segments, self._note(table, example)
 
-    def fill(folder: Path) -> None:
-        for name, selections in {"train": split.train, "eval": split.held_out}.items():
-            counts[name] = write_table(folder, name, encoded(name, selections))
-
-    return store.add(fill), counts
+    def _note(self, table: str, row: Row) -> dict[str, Any] | None:
+        if self.use in ("ppo", "eval"):
+            return to_note(row.prompt) | {"columns": {name: row.columns.get(name) for name in self.columns}}
+        return to_note(row.prompt) if self.use in ("sft", "dpo") and table == "eval" else None

@@ -1,18 +1,13 @@
 """The reward model: a score that ranks the chosen answer of each pair above the rejected one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
 from statistics import fmean
 
 import torch
 
 from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL
-from rlhf_trainer.batch import Exchange
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.codec import Codec
-from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import Learner, Terms
 from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import Evaluation, StepResult
@@ -20,32 +15,13 @@ from rlhf_trainer.losses import pairwise_loss, pool_scores, span_loss
 from rlhf_trainer.models.card import model_card, scoring_notes
 from rlhf_trainer.models.loading import load_scorer
 from rlhf_trainer.models.saving import save_model
+from rlhf_trainer.phases.pairs import Pair, accuracy, both_sides, read_pairs
 from rlhf_trainer.phases.supervised import apply_gradient
-from rlhf_trainer.rewards import score_exchanges
 from rlhf_trainer.schedule import RowOrder, supervised_order, total_steps
+from rlhf_trainer.scoring.trained import score_exchanges
 
 # How many chosen answers set the offset that brings their mean score to 0.
 OFFSET_SAMPLE = 256
-
-
-@dataclass(frozen=True)
-class Pair:
-    chosen: Exchange
-    rejected: Exchange
-
-    @property
-    def size(self) -> int:
-        return self.chosen.size + self.rejected.size
-
-    @property
-    def shared_tokens(self) -> int:
-        sides = zip_longest(self.chosen.response, self.rejected.response)
-        return next(position for position, (chosen, rejected) in enumerate(sides) if chosen != rejected)
-
-
-def _pairs(table: Table, rows: Sequence[int]) -> list[Pair]:
-    segments = map(table.segments, rows)
-    return [Pair(Exchange(prompt, chosen), Exchange(prompt, rejected)) for prompt, chosen, rejected in segments]
 
 
 class RewardPhase:
@@ -62,12 +38,12 @@ class RewardPhase:
         self.states: dict[str, Stateful] = {"scorer": self._learner.state}
 
     def step(self, step: int) -> StepResult:
-        pairs = _pairs(self._train, self._order.batch(step))
+        pairs = read_pairs(self._train, self._order.batch(step))
         metrics = self._learner.accumulate(pairs, self._terms, units=len(pairs))
         return apply_gradient(self._learner, self._settings, step, self.total_steps, metrics, pairs)
 
     def evaluate(self, step: int) -> Evaluation:
-        if not (pairs := _pairs(self._held_out, range(len(self._held_out)))):
+        if not (pairs := read_pairs(self._held_out, range(len(self._held_out)))):
             return Evaluation({})
 
         def measure(micro_batch: list[Pair]) -> list[list[float]]:
@@ -79,7 +55,7 @@ class RewardPhase:
 
     def save(self, metrics: dict[str, float], fence: Fence | None) -> None:
         request, rows = self._context.request, len(self._train)
-        sample = _pairs(self._train, RowOrder(rows, min(rows, OFFSET_SAMPLE), request.spec.seed).batch(1))
+        sample = read_pairs(self._train, RowOrder(rows, min(rows, OFFSET_SAMPLE), request.spec.seed).batch(1))
         offset = fmean(score_exchanges(self._learner, self._scorer, [pair.chosen for pair in sample]))
         self._scorer.model.config.rlhf_score_offset = offset
         card = model_card(request, metrics, scoring_notes(self._settings.pooling, offset, self._codec))
@@ -89,7 +65,7 @@ class RewardPhase:
         return "No model was kept."
 
     def _terms(self, pairs: list[Pair]) -> Terms:
-        exchanges = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+        exchanges = both_sides(pairs)
         lengths = [len(exchange.response) for exchange in exchanges]
         scores = self._learner.forward(exchanges)
         chosen, rejected = pool_scores(scores, lengths, self._settings.pooling).view(-1, 2).T
@@ -99,5 +75,4 @@ class RewardPhase:
             loss = torch.stack([span_loss(*span) for span in spans])
         else:
             loss = pairwise_loss(chosen, rejected)
-        # A tie counts as half, so that a model which tells nothing apart scores 0.5.
-        return Terms(loss, {"loss": loss, "accuracy": ((chosen - rejected).sign() + 1) / 2})
+        return Terms(loss, {"loss": loss, "accuracy": accuracy(chosen, rejected)})

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rlhf_api.pipeline import POLICY_MODEL
-from rlhf_api.runs import Sample
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
@@ -11,14 +10,14 @@ from rlhf_trainer.data.codec import Codec
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import Learner, Terms
 from rlhf_trainer.fence import Fence
-from rlhf_trainer.loop import SAMPLE_COUNT, Evaluation, StepResult
+from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import language_model_loss
 from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.loading import load_policy
 from rlhf_trainer.models.saving import save_model
-from rlhf_trainer.phases.supervised import apply_gradient
+from rlhf_trainer.phases.supervised import answer_held_out, apply_gradient
 from rlhf_trainer.rollout.actor import Actor
-from rlhf_trainer.schedule import Stream, supervised_order, total_steps
+from rlhf_trainer.schedule import supervised_order, total_steps
 
 
 def accumulate_language_model(learner: Learner, exchanges: Sequence[Exchange], weight: float = 1.0) -> float:
@@ -60,7 +59,7 @@ class SftPhase:
         loss = sum(self._actor.infer(exchanges, losses, may_abandon=True)) / sum(
             len(item.response) for item in exchanges
         )
-        return Evaluation({"eval_loss": loss}, self._samples(step))
+        return Evaluation({"eval_loss": loss}, answer_held_out(self._actor, self._codec, self._held_out, step))
 
     def save(self, metrics: dict[str, float], fence: Fence | None) -> None:
         request = self._context.request
@@ -73,11 +72,3 @@ class SftPhase:
     def _exchanges(self, table: Table, rows: Sequence[int]) -> list[Exchange]:
         exchanges = [Exchange(*table.segments(row)) for row in rows]
         return [item.as_plain_text() for item in exchanges] if self._settings.train_on_prompt else exchanges
-
-    def _samples(self, step: int) -> list[Sample]:
-        rows = self._held_out.distinct_prompts(SAMPLE_COUNT)
-        answers = self._actor.sample([self._held_out.segments(row)[0] for row in rows], 1.0, Stream.EVALUATION, 0)
-        return [
-            Sample(step=step, prompt=self._held_out.note(row)["prompt"], response=self._codec.decode(answer.response))
-            for row, answer in zip(rows, answers, strict=True)
-        ]

@@ -1,12 +1,16 @@
-"""The end of a step, which SFT and the reward model have in common."""
+"""What SFT, DPO and the reward model have in common."""
 
 from collections.abc import Sequence
 
+from rlhf_api.runs import Sample
 from rlhf_api.training import Training
 from rlhf_trainer.batch import Item
+from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import Learner
-from rlhf_trainer.loop import StepResult
-from rlhf_trainer.schedule import learning_rate_factor
+from rlhf_trainer.loop import SAMPLE_COUNT, StepResult
+from rlhf_trainer.rollout.actor import Actor
+from rlhf_trainer.schedule import Stream, learning_rate_factor
 
 
 def apply_gradient(
@@ -21,3 +25,12 @@ def apply_gradient(
     # Weights that break earlier show in the next step's loss.
     broken = step == steps and not learner.weights.are_finite()
     return StepResult(metrics, sum(item.size for item in items), "the weights are not finite" if broken else None)
+
+
+def answer_held_out(actor: Actor, codec: Codec, held_out: Table, step: int) -> list[Sample]:
+    rows = held_out.distinct_prompts(SAMPLE_COUNT)
+    answers = actor.sample([held_out.segments(row)[0] for row in rows], 1.0, Stream.EVALUATION, 0)
+    return [
+        Sample(step=step, prompt=held_out.note(row)["prompt"], response=codec.decode(answer.response))
+        for row, answer in zip(rows, answers, strict=True)
+    ]

@@ -1,20 +1,26 @@
-"""The first half of a step: responses, what each model makes of them, and their advantages."""
+"""The first half of a step: responses, and what each model makes of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf_api.metrics import REWARD_COMPONENT_PREFIX
-from rlhf_api.training import Ppo
-from rlhf_trainer.advantages import generalized_advantages, token_rewards, whiten
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.engine.runner import Runner
 from rlhf_trainer.models.networks import PolicyOutput
 from rlhf_trainer.ppo.models import Models
 from rlhf_trainer.rewards import Completion, Scores
+
+
+@dataclass(frozen=True)
+class KeptPasses:
+    """This rank's forward passes over the whole rollout, with their graphs, which the first update need not repeat."""
+
+    actor: PolicyOutput | None = None
+    critic: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,13 @@ class Rollout:
     scores: Scores
     logprobs: Tensor  # [tokens]
     entropies: Tensor  # [tokens]
-    log_ratios: Tensor | None  # [tokens] against the reference, if there is one
-    head_values: Tensor  # [tokens] from the actor's value head, if it has one
-    kept: PolicyOutput | None  # this rank's pass of the actor, with its graph
+    reference_logprobs: Tensor | None  # [tokens]
+    values: Tensor  # [tokens] zeros without a critic, and until `with_critic` has run a separate one
+    kept: KeptPasses
+
+    @property
+    def log_ratios(self) -> Tensor:  # [tokens] zeros without a reference
+        return self.logprobs - (self.logprobs if self.reference_logprobs is None else self.reference_logprobs)
 
     @property
     def exchanges(self) -> list[Exchange]:
@@ -39,7 +49,7 @@ class Rollout:
 
     def metrics(self) -> dict[str, float]:
         count = len(self.completions)
-        divergence = {} if self.log_ratios is None else {"kl": float(self.log_ratios.sum()) / count}
+        divergence = {} if self.reference_logprobs is None else {"kl": float(self.log_ratios.sum()) / count}
         return {
             "reward": float(self.scores.totals.mean()),
             **divergence,
@@ -49,21 +59,6 @@ class Rollout:
             "distinct_fraction": len({tuple(exchange.response) for exchange in self.exchanges}) / count,
             **{REWARD_COMPONENT_PREFIX + name: mean for name, mean in self.scores.means.items()},
         }
-
-
-@dataclass(frozen=True)
-class Experience:
-    """One response, ready to be learnt from. Each tensor is [response tokens]."""
-
-    exchange: Exchange
-    logprobs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
-
-    @property
-    def size(self) -> int:
-        return self.exchange.size
 
 
 def can_keep_passes(models: Models, exchanges: list[Exchange], group: int) -> bool:
@@ -83,11 +78,7 @@ def score_rollout(
     keep: bool = False,
 ) -> Rollout:
     """Log-probs come from the training pass, not from sampling: in bf16 the two differ enough to be clipped."""
-    codec = models.codec
-    completions = [
-        Completion(item, note["prompt"], codec.decode(item.response), codec.has_ended(item.response), note["columns"])
-        for item, note in zip(exchanges, notes, strict=True)
-    ]
+    completions = [Completion.of(item, note, models.codec) for item, note in zip(exchanges, notes, strict=True)]
     scores = models.rewards.score(completions)
     reference_logprobs = None
     if models.reference:  # first, since with LoRA it runs through the actor's own engine
@@ -96,29 +87,14 @@ def score_rollout(
     (logprobs, entropies, head_values), kept = _per_token(
         models.actor, exchanges, group, torch.stack, keep, temperature=temperature, with_entropy=True
     )
-    log_ratios = None if reference_logprobs is None else logprobs - reference_logprobs
-    return Rollout(completions, scores, logprobs, entropies, log_ratios, head_values, kept)
+    return Rollout(completions, scores, logprobs, entropies, reference_logprobs, head_values, KeptPasses(kept))
 
 
-def estimate_values(models: Models, rollout: Rollout, group: int, keep: bool) -> tuple[Tensor, Tensor | None]:
-    """[tokens], and with `keep` this rank's pass of a separate critic, with its graph."""
+def with_critic(models: Models, rollout: Rollout, group: int, keep: bool) -> Rollout:
     if models.critic is None:
-        return rollout.head_values, None
+        return rollout
     (values,), kept = _per_token(models.critic, rollout.exchanges, group, torch.atleast_2d, keep, before_tokens=True)
-    return values, kept
-
-
-def build_experience(
-    rollout: Rollout, values: Tensor, shaped_scores: Tensor, kl_coefficient: float, ppo: Ppo
-) -> list[Experience]:
-    lengths = rollout.lengths
-    log_ratios = torch.zeros_like(values) if rollout.log_ratios is None else rollout.log_ratios
-    rewards = token_rewards(shaped_scores, log_ratios, lengths, kl_coefficient)
-    advantages, returns = generalized_advantages(rewards, values, lengths, ppo.gamma, ppo.lambda_)
-    if ppo.whiten_advantages:
-        advantages = whiten(advantages)
-    columns = (tensor.split(lengths) for tensor in (rollout.logprobs, values, advantages, returns))
-    return [Experience(*fields) for fields in zip(rollout.exchanges, *columns, strict=True)]
+    return replace(rollout, values=values, kept=replace(rollout.kept, critic=kept))
 
 
 def _per_token(

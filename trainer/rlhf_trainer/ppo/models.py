@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlhf_api.pipeline import CRITIC_MODEL, POLICY_MODEL
+from rlhf_api.pipeline import CRITIC_MODEL
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.codec import Codec
 from rlhf_trainer.engine.learner import Learner
@@ -22,18 +22,18 @@ Reference = Callable[[], AbstractContextManager[Runner]]
 class Models:
     codec: Codec
     actor: Actor
-    critic: Learner | None  # None: the actor has a value head
+    critic: Learner | None  # None: the actor has a value head, or the method needs no critic
     reference: Reference | None  # None: there is no KL penalty
     rewards: Rewards
 
 
 def load_models(context: Context) -> Models:
     ppo, placement = context.spec.ppo, context.placement
-    start = context.model_of("sft") if "sft" in context.spec.phases else context.input(POLICY_MODEL)
+    start = context.policy_before("ppo")
     codec = Codec(start, context.spec.data)
     actor = Actor(load_policy(start, placement.dtype, ppo.lora, with_value_head=ppo.critic.shared), codec, context)
     critic = None
-    if not ppo.critic.shared:
+    if ppo.has_separate_critic:
         scorer = load_scorer(_critic_start(context, codec) or start, placement.dtype, ppo.lora)
         critic = Learner(scorer, placement, ppo)
     return Models(codec, actor, critic, _reference(context, actor, start), Rewards(context, codec))

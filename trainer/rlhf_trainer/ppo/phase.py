@@ -1,4 +1,4 @@
-"""PPO: each step collects experience with the current policy, then learns from it."""
+"""PPO, GRPO and RLOO: each step collects experience with the current policy, then learns from it."""
 
 import time
 from collections import defaultdict
@@ -11,26 +11,21 @@ from torch import Tensor
 
 from rlhf_api.pipeline import PRETRAIN_DATA
 from rlhf_api.runs import Sample
-from rlhf_trainer.advantages import explained_variance, shape_scores
+from rlhf_trainer.advantages import score_scale, shape_scores, token_rewards
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
+from rlhf_trainer.data.conversation import shown
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import SAMPLE_COUNT, Evaluation, StepResult
 from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.saving import save_model
-from rlhf_trainer.ppo.collect import (
-    Experience,
-    Rollout,
-    build_experience,
-    can_keep_passes,
-    estimate_values,
-    score_rollout,
-)
+from rlhf_trainer.ppo.collect import KeptPasses, Rollout, can_keep_passes, score_rollout, with_critic
 from rlhf_trainer.ppo.controls import BestWeights, KlController, MovingAverage, RunningMoments, find_breach
+from rlhf_trainer.ppo.estimators import ESTIMATORS
 from rlhf_trainer.ppo.models import load_models
-from rlhf_trainer.ppo.update import KeptPasses, StepSettings, mini_batches, update
+from rlhf_trainer.ppo.update import Experience, StepSettings, build_experience, mini_batches, update
 from rlhf_trainer.schedule import RowOrder, Stream, clip_range_at, learning_rate_factor, ppo_steps, temperature_at
 
 # Sampling is slow, so an evaluation answers no more held-out prompts than this.
@@ -65,7 +60,11 @@ class PpoPhase:
     def step(self, step: int) -> StepResult:
         ppo, models = self._ppo, self._models
         settings = StepSettings(
-            temperature_at(ppo, step), clip_range_at(ppo, step, self.total_steps), step > ppo.critic.warmup_steps
+            temperature=temperature_at(ppo, step),
+            clip_range=clip_range_at(ppo, step, self.total_steps),
+            trains_actor=step > ppo.critic.warmup_steps,
+            kl_in_loss=self._kl.coefficient if ppo.kl_is_in_loss else 0.0,
+            longest_response=self._context.spec.data.max_response_tokens,
         )
         rows = [row for row in self._order.batch(step) for _ in range(ppo.samples_per_prompt)]
         started = time.perf_counter()
@@ -79,14 +78,15 @@ class PpoPhase:
         if breach := find_breach(ppo.guards, metrics.get("kl", 0.0), metrics["entropy"]):
             return StepResult(metrics, tokens, breach)
         self._best.offer(self._weights.local(), metrics["reward"], steps=step - 1)
-        values, critic_pass = estimate_values(models, rollout, self._mini_batch_size, keep)
-        experience = build_experience(rollout, values, self._shaped_scores(rollout), self._kl.coefficient, ppo)
+        rollout = with_critic(models, rollout, self._mini_batch_size, keep)
+        rewards = self._token_rewards(rollout, self._kl.coefficient - settings.kl_in_loss)
+        estimate = ESTIMATORS[ppo.advantage](rollout, rewards, ppo)
         scored = time.perf_counter()
 
         metrics |= self._set_learning_rates(step)
-        metrics |= self._learn(experience, step, settings, KeptPasses(rollout.kept, critic_pass))
+        metrics |= self._learn(build_experience(rollout, estimate), step, settings, rollout.kept)
         metrics |= {
-            "explained_variance": explained_variance(values, torch.cat([item.returns for item in experience])),
+            **estimate.metrics,
             "kl_coefficient": self._kl.coefficient,
             "temperature": settings.temperature,
             "clip_range": settings.clip_range,
@@ -111,14 +111,14 @@ class PpoPhase:
         rollout = self._score(exchanges, self._held_out, rows, temperature)
         metrics = rollout.metrics()
         samples = [
-            Sample(step=step, prompt=completion.prompt, response=completion.text, reward=score)
+            Sample(step=step, prompt=shown(completion.prompt), response=completion.text, reward=score)
             for completion, score in zip(
                 rollout.completions[:SAMPLE_COUNT], rollout.scores.totals.tolist(), strict=False
             )
         ]
         breach = find_breach(self._ppo.guards, metrics.get("kl", 0.0), metrics["entropy"])
-        shown = {f"eval_{name}": metrics[name] for name in ("reward", "kl", "response_tokens") if name in metrics}
-        return Evaluation(shown, samples, breach and f"on held-out prompts {breach}")
+        figures = {f"eval_{name}": metrics[name] for name in ("reward", "kl", "response_tokens") if name in metrics}
+        return Evaluation(figures, samples, breach and f"on held-out prompts {breach}")
 
     def save(self, metrics: dict[str, float], fence: Fence | None) -> None:
         folder = self._context.request.folder
@@ -141,10 +141,13 @@ class PpoPhase:
         notes = [table.note(row) for row in rows]
         return score_rollout(self._models, exchanges, notes, temperature, self._mini_batch_size, keep)
 
-    def _shaped_scores(self, rollout: Rollout) -> Tensor:
+    def _token_rewards(self, rollout: Rollout, kl_coefficient: float) -> Tensor:
         scores, ended = rollout.scores.totals, torch.tensor([completion.ended for completion in rollout.completions])
         self._moments.update(scores)
-        return shape_scores(scores, ended, self._moments.mean, self._moments.deviation, self._ppo.score)
+        deviation, dense = self._moments.deviation, rollout.scores.dense
+        shaped = shape_scores(scores, ended, self._moments.mean, deviation, self._ppo.score)
+        dense = None if dense is None else dense * score_scale(deviation, self._ppo.score)
+        return token_rewards(shaped, rollout.log_ratios, rollout.lengths, kl_coefficient, dense)
 
     def _set_learning_rates(self, step: int) -> dict[str, float]:
         ppo, delay = self._ppo, self._ppo.critic.warmup_steps
@@ -154,7 +157,8 @@ class PpoPhase:
         self._models.actor.set_learning_rate(ppo.learning_rate * factor, value_head_rate=critic_rate)
         if self._models.critic:
             self._models.critic.set_learning_rate(critic_rate)
-        return {"learning_rate": ppo.learning_rate * factor, "critic_learning_rate": critic_rate}
+        rates = {"learning_rate": ppo.learning_rate * factor}
+        return rates | {"critic_learning_rate": critic_rate} if ppo.has_critic else rates
 
     def _learn(
         self, experience: list[Experience], step: int, settings: StepSettings, kept: KeptPasses

@@ -1,7 +1,7 @@
 """The second half of a step: updates of the actor and the critic from experience."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from torch import Tensor
 from rlhf_api.training import Ppo
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.engine.learner import Learner, Terms, step_together
-from rlhf_trainer.losses import approximate_kl, outside_clip_range, policy_loss, value_loss
-from rlhf_trainer.models.networks import PolicyOutput
+from rlhf_trainer.losses import approximate_kl, kl_loss, outside_clip_range, policy_loss, token_weights, value_loss
 from rlhf_trainer.phases.sft import accumulate_language_model
-from rlhf_trainer.ppo.collect import Experience
+from rlhf_trainer.ppo.collect import KeptPasses, Rollout
+from rlhf_trainer.ppo.estimators import Estimate
 from rlhf_trainer.ppo.models import Models
 from rlhf_trainer.schedule import Stream, random_stream
 
@@ -22,14 +22,32 @@ class StepSettings:
     temperature: float
     clip_range: float
     trains_actor: bool  # false while the critic warms up
+    kl_in_loss: float  # the coefficient, or 0 where the penalty is in the reward
+    longest_response: int
 
 
 @dataclass(frozen=True)
-class KeptPasses:
-    """Forward passes over the whole mini-batch that the weights have not moved since, and so need no repeating."""
+class Experience:
+    """One response, ready to be learnt from. Each tensor is [response tokens]."""
 
-    actor: PolicyOutput | None = None
-    critic: Tensor | None = None
+    exchange: Exchange
+    logprobs: Tensor
+    reference_logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+    weight: float = 1.0  # of each of its tokens in the actor's loss
+
+    @property
+    def size(self) -> int:
+        return self.exchange.size
+
+
+def build_experience(rollout: Rollout, estimate: Estimate) -> list[Experience]:
+    reference = rollout.logprobs if rollout.reference_logprobs is None else rollout.reference_logprobs
+    packed = rollout.logprobs, reference, rollout.values, estimate.advantages, estimate.returns
+    columns = (tensor.split(rollout.lengths) for tensor in packed)
+    return [Experience(*fields) for fields in zip(rollout.exchanges, *columns, strict=True)]
 
 
 def mini_batches(experience: list[Experience], ppo: Ppo, seed: int, step: int) -> Iterator[list[Experience]]:
@@ -51,7 +69,9 @@ def update(
 ) -> tuple[dict[str, float], bool]:
     """One optimiser step on a mini-batch. Returns its metrics, and whether it was applied."""
     actor, critic = models.actor, models.critic
-    tokens = sum(len(item.exchange.response) for item in batch)
+    lengths = [len(item.exchange.response) for item in batch]
+    tokens, weights = sum(lengths), token_weights(lengths, ppo.loss_average, settings.longest_response)
+    batch = [replace(item, weight=weight) for item, weight in zip(batch, weights, strict=True)]
     metrics: dict[str, float] = {}
     learners: dict[str, Learner] = {}
     if settings.trains_actor or critic is None:
@@ -79,15 +99,22 @@ def _actor_terms(actor: Learner, items: list[Experience], ppo: Ppo, settings: St
     )
     old_logprobs = _pack([item.logprobs for item in items], logprobs)
     advantages = _pack([item.advantages for item in items], logprobs)
-    surrogate = policy_loss(logprobs, old_logprobs, advantages, settings.clip_range)
-    objective = surrogate - ppo.entropy_coefficient * entropies if ppo.entropy_coefficient else surrogate
-    # Times zero rather than left out: ZeRO waits for a gradient of every parameter.
-    loss = objective * float(settings.trains_actor)
+    weights = _pack([torch.full_like(item.logprobs, item.weight) for item in items], logprobs)
+    clip_ranges = settings.clip_range, ppo.upper_clip_range
+    objective = weights * policy_loss(logprobs, old_logprobs, advantages, *clip_ranges)
     metrics = {
-        "policy_loss": surrogate,
-        "clip_fraction": outside_clip_range(logprobs, old_logprobs, settings.clip_range),
+        "policy_loss": objective,
+        "clip_fraction": outside_clip_range(logprobs, old_logprobs, *clip_ranges),
         "approx_kl": approximate_kl(logprobs, old_logprobs),
     }
+    if settings.kl_in_loss:
+        reference_logprobs = _pack([item.reference_logprobs for item in items], logprobs)
+        metrics["kl_loss"] = weights * kl_loss(logprobs, old_logprobs, reference_logprobs)
+        objective = objective + settings.kl_in_loss * metrics["kl_loss"]
+    if ppo.entropy_coefficient:
+        objective = objective - ppo.entropy_coefficient * weights * entropies
+    # Times zero rather than left out: ZeRO waits for a gradient of every parameter.
+    loss = objective * float(settings.trains_actor)
     if not ppo.critic.shared:
         return Terms(loss, metrics)
     value_terms = _value_terms(values, items, ppo)

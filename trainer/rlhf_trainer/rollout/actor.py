@@ -1,6 +1,7 @@
-"""A policy that both learns and samples."""
+"""Sampling over all ranks, and a policy that both learns and samples."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,10 @@ from rlhf_trainer.rollout.engine import RolloutEngine
 from rlhf_trainer.schedule import Stream, random_stream
 
 
-class Actor(Learner):
-    def __init__(self, policy: Policy, codec: Codec, context: Context) -> None:
-        self.policy, self._spec = policy.to(context.ranks.device), context.spec
-        self._rollouts = RolloutEngine(policy.unhooked_model(), codec.stop_tokens, context.compute.micro_batch_tokens)
-        super().__init__(policy, context.placement, context.settings)
+class Sampler:
+    def __init__(self, model: Any, codec: Codec, context: Context) -> None:
+        self._engine = RolloutEngine(model, codec.stop_tokens, context.compute.micro_batch_tokens)
+        self._spec, self._ranks = context.spec, context.ranks
 
     def sample(
         self, prompts: Sequence[list[int]], temperature: float, stream: Stream, step: int, first_index: int = 0
@@ -28,10 +28,22 @@ class Actor(Learner):
         def sample_share(indices: Sequence[int]) -> list[list[int]]:
             draws = [random_stream(seed, stream, step, first_index + index).random(limit) for index in indices]
             share = [prompts[index] for index in indices]
-            sampled = self._rollouts.sample(share, np.stack(draws), temperature, self._ranks.vigil.pulse)
+            sampled = self._engine.sample(share, np.stack(draws), temperature, self._ranks.vigil.pulse)
             return [response.tokens for response in sampled]
 
-        with self.weights.gathered():
-            responses = self._ranks.map_shares(sample_share, range(len(prompts)))
+        responses = self._ranks.map_shares(sample_share, range(len(prompts)))
         self._ranks.abandon_if_stopping()
         return [Exchange(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
+
+
+class Actor(Learner):
+    def __init__(self, policy: Policy, codec: Codec, context: Context) -> None:
+        self.policy = policy.to(context.ranks.device)
+        self._sampler = Sampler(policy.unhooked_model(), codec, context)
+        super().__init__(policy, context.placement, context.settings)
+
+    def sample(
+        self, prompts: Sequence[list[int]], temperature: float, stream: Stream, step: int, first_index: int = 0
+    ) -> list[Exchange]:
+        with self.weights.gathered():
+            return self._sampler.sample(prompts, temperature, stream, step, first_index)

@@ -66,7 +66,7 @@ class RolloutEngine:
 
         Once `go_on` says no, the responses are returned unfinished.
         """
-        limit = draws.shape[1]
+        limit, uniform = draws.shape[1], torch.from_numpy(draws).to(self._model.device)
         decoder = self._decoder(prompts, limit)
         responses = [Response() for _ in prompts]
         waiting = range(len(prompts))
@@ -77,9 +77,9 @@ class RolloutEngine:
                 joining, waiting = waiting[:free], waiting[free:]
                 logits.append(decoder.admit([prompts[index] for index in joining]))
                 live += joining
-            uniform = torch.from_numpy(draws[live, [len(responses[index].tokens) for index in live]])
+            places = [len(responses[index].tokens) for index in live]
             joined = logits[0] if len(logits) == 1 else torch.cat(logits)
-            tokens, logprobs = draw_tokens(joined, uniform.to(joined.device), temperature)
+            tokens, logprobs = draw_tokens(joined, uniform[live, places], temperature)
             ended = []
             for index, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
                 responses[index].tokens.append(token)

@@ -1,0 +1,23 @@
+"""The part of a spec that may be published with its results: what is learnt, and never where, or with whose rights."""
+
+from typing import Any
+
+from rlhf_api.redaction import without_credentials
+from rlhf_api.spec import Spec
+
+
+def published_settings(spec: Spec, with_defaults: bool = False) -> dict[str, Any]:
+    settings = spec.model_dump(
+        mode="json",
+        include={"model", "seed", "phases", "data", *spec.phases},
+        exclude={str(phase): {"compute"} for phase in spec.phases},
+        exclude_unset=not with_defaults,
+        exclude_none=True,
+    )
+    for source in settings["data"]["sources"]:
+        source["path"] = without_credentials(source["path"])
+    for phase in spec.phases:
+        for term in settings.get(phase, {}).get("rewards", ()):
+            if "url" in term:
+                term["url"] = without_credentials(term["url"])
+    return settings

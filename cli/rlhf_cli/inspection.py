@@ -1,0 +1,107 @@
+"""`rlhf inspect`: what prepare found, and the memory that each phase will need."""
+
+import os
+from collections.abc import Iterator
+
+from rlhf_api.findings import Findings, Lengths, SourceFindings, UseFindings
+from rlhf_api.memory import Setup, estimate, smallest_change, with_default_stage
+from rlhf_api.pipeline import phase_order
+from rlhf_api.runs import PhaseFolder
+from rlhf_api.spec import GangPhase, Spec, runs_as_gang
+from rlhf_cli.errors import CommandError
+from rlhf_cli.terminal import aligned, say, say_section
+
+GIB = 2**30
+USUAL_GPU_GIB = 80
+
+_MAX_CHARACTERS = 1200
+
+
+def print_findings(spec: Spec, folder: PhaseFolder, gpu_gib: float | None, processes: int | None) -> None:
+    result, findings = folder.read_result(), folder.read_findings()
+    if result is None or findings is None:
+        raise CommandError(
+            f"{folder.path} was prepared by a release that kept no findings. Set a new spec.revision to prepare again; "
+            "nothing is trained again unless its inputs have changed."
+        )
+    say_section("Sources", (line for source in findings.sources for line in _source_lines(source)))
+    say_section("Rows, and their tokens as median / 95th percentile / longest", aligned(_use_rows(findings)))
+    dropped = [f"{count:,} x {reason}" for reason, count in findings.dropped.items()]
+    say_section("Dropped", [*dropped, f"each is listed in {folder.dropped_rows}"] if dropped else ["none"])
+    _print_example(spec, findings)
+    phases = [phase for phase in phase_order(spec, result.digests) if runs_as_gang(phase)]
+    rows = [_memory_row(spec, phase, findings, gpu_gib, processes) for phase in phases]
+    headings = ["PHASE", "RANKS", "PEAK", "WEIGHTS", "OPTIMISER", "WORKING", "DEVICE", ""]
+    say_section("Estimated memory of each rank's device, in GiB", aligned([headings, *rows]))
+    if findings.warnings:
+        say_section("Worth a look", findings.warnings)
+
+
+def _source_lines(source: SourceFindings) -> Iterator[str]:
+    files = f" in {len(source.sha256):,} files" if len(source.sha256) > 1 else ""
+    yield f"{source.path}: {source.layout}, for {', '.join(source.feeds) or 'no phase'}"
+    yield f"  {source.rows:,} rows{files}, {source.prompts:,} distinct prompts"
+    if source.traits:
+        yield "  " + ", ".join(f"{count:,} {trait}" for trait, count in source.traits.items())
+    if source.longer_wins is not None:
+        yield f"  the longer answer wins {source.longer_wins:.1%} of the pairs"
+
+
+def _use_rows(findings: Findings) -> list[list[str]]:
+    def cells(lengths: Lengths | None) -> list[str]:
+        if lengths is None:
+            return ["", ""]
+        return [f"{lengths.median:,} / {lengths.percentile_95:,} / {lengths.longest:,}", f"{lengths.cut_fraction:.1%}"]
+
+    def row(name: str, use: UseFindings) -> list[str]:
+        return [
+            name,
+            f"{use.rows:,}",
+            f"{use.held_out_rows:,}",
+            *cells(use.prompt_lengths),
+            *cells(use.response_lengths),
+        ]
+
+    headings = ["FOR", "TO TRAIN ON", "HELD OUT", "PROMPT", "CUT", "RESPONSE", "CUT"]
+    return [headings, *(row(name, use) for name, use in findings.uses.items())]
+
+
+def _print_example(spec: Spec, findings: Findings) -> None:
+    name, use = next(iter(findings.uses.items()))
+    say(f"\nAn example as {name} sees it. What is between [[ and ]] is trained on", style="bold")
+    prompt, *answers = use.example
+    lead = prompt.text if len(prompt.text) <= _MAX_CHARACTERS else f"...{prompt.text[-_MAX_CHARACTERS:]}"
+    for answer in answers:
+        text = answer.text if len(answer.text) <= _MAX_CHARACTERS else f"{answer.text[:_MAX_CHARACTERS]}..."
+        marked = f"[[{lead}{text}]]" if name == "sft" and spec.sft.train_on_prompt else f"{lead}[[{text}]]"
+        say(f"  {answer.role}, {answer.tokens:,} tokens after a prompt of {prompt.tokens:,}:")
+        say("\n".join(f"  | {line}" for line in marked.split("\n")))
+    if not answers:
+        say("\n".join(f"  | {line}" for line in f"{lead}[[the response that it samples]]".split("\n")))
+
+
+def setup_of(spec: Spec, phase: GangPhase, findings: Findings, processes: int | None = None) -> Setup:
+    compute = spec.compute_for(phase)
+    on_gpu = bool(compute.gpus_per_node)
+    is_wide = compute.precision == "fp32" or (compute.precision == "auto" and not (on_gpu or findings.native_bf16))
+    ranks = processes or compute.nodes * compute.processes
+    return Setup.of(spec, phase, on_gpu=on_gpu, ranks=ranks, weight_bytes=4 if is_wide else 2)
+
+
+def _memory_row(
+    spec: Spec, phase: GangPhase, findings: Findings, gpu_gib: float | None, processes: int | None
+) -> list[str]:
+    setup = setup_of(spec, phase, findings, processes)
+    if gpu_gib or setup.on_gpu:
+        device = (gpu_gib or USUAL_GPU_GIB) * GIB
+    else:
+        host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        device = host / (processes or spec.compute_for(phase).processes)
+    setup = with_default_stage(spec, phase, findings, setup, device)
+    needed = estimate(spec, phase, findings, setup)
+    verdict = "fits"
+    if not needed.fits(device):
+        changes = smallest_change(spec, phase, findings, setup, device)
+        verdict = f"does not fit; it would with {' and '.join(changes)}" if changes else "does not fit with any setting"
+    sizes = (f"{size / GIB:.1f}" for size in (needed.total, needed.weights, needed.optimizer, needed.working, device))
+    return [phase, f"{setup.ranks} {'GPU' if setup.on_gpu else 'CPU'}, ZeRO-{setup.stage}", *sizes, verdict]

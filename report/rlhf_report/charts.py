@@ -1,0 +1,95 @@
+"""Curves as the coordinates of an SVG, so that the page needs no script and the command no plotting library."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rlhf_api.metrics import REWARD_COMPONENT_PREFIX
+from rlhf_report.contents import PhaseContents
+
+WIDTH, HEIGHT = 340, 190
+LEFT, RIGHT, TOP, BOTTOM = 46, WIDTH - 14, 8, HEIGHT - 36
+MAX_POINTS = 300
+
+Points = Sequence[tuple[float, float]]
+
+# By phase: a metric, and the chart's title.
+_CURVES = {
+    "sft": {"loss": "loss"},
+    "dpo": {"loss": "loss", "accuracy": "accuracy", "margin": "margin"},
+    "reward": {"loss": "loss", "accuracy": "accuracy"},
+    "ppo": {
+        "reward": "reward",
+        "kl": "KL, nats a response",
+        "response_tokens": "tokens a response",
+        "entropy": "entropy, nats a token",
+        "explained_variance": "the critic's explained variance",
+        "equal_group_fraction": "groups with equal rewards",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    ticks: list[float]
+    start: float
+    end: float
+
+    @classmethod
+    def over(cls, values: Sequence[float], start: float, end: float, whole: bool = False) -> "Axis":
+        """With round ticks, the outer two of which enclose the values."""
+        low, high = min(values), max(values)
+        span = max(high - low, abs(high) * 1e-3, 1e-6) if high > low else abs(high) or 1.0
+        unit = 10.0 ** math.floor(math.log10(span / 5))
+        gap = max(next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= span), float(whole))
+        first = math.floor(low / gap)
+        return cls([gap * tick for tick in range(first, max(math.ceil(high / gap), first + 1) + 1)], start, end)
+
+    def place(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + share * (self.end - self.start), 1)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    x: Axis
+    y: Axis
+    lines: dict[str, Points]  # in the picture's coordinates
+
+    @classmethod
+    def of(cls, title: str, x_label: str, lines: dict[str, Points]) -> "Chart":
+        lines = {name: _thinned(points) for name, points in lines.items() if points}
+        xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
+        x, y = Axis.over(xs, LEFT, RIGHT, whole=x_label == "step"), Axis.over(ys, BOTTOM, TOP)
+        placed: dict[str, Points] = {name: [(x.place(a), y.place(b)) for a, b in line] for name, line in lines.items()}
+        return cls(title, x_label, x, y, placed)
+
+
+def curves(phase: PhaseContents) -> Iterator[Chart]:
+    titles = dict(_CURVES.get(phase.name, {}))
+    terms = dict.fromkeys(name for step in phase.steps for name in step if name.startswith(REWARD_COMPONENT_PREFIX))
+    titles |= {name: name for name in terms} if len(terms) > 1 else {}
+    for metric, title in titles.items():
+        if training := phase.series(metric):
+            lines: dict[str, Points] = {"training": training, "held out": phase.series(f"eval_{metric}")}
+            yield Chart.of(f"{phase.name}: {title}", "step", lines)
+
+
+def reward_against_kl(phase: PhaseContents) -> Chart | None:
+    if not (training := phase.series("reward", against="kl")):
+        return None
+    kls, rewards = (dict(phase.series(f"eval_{name}")) for name in ("kl", "reward"))
+    held_out = [(kls[step], reward) for step, reward in rewards.items() if step in kls]
+    return Chart.of(
+        "Reward against KL", "KL from the start, nats a response", {"steps": training, "held out": held_out}
+    )
+
+
+def _thinned(points: Points) -> Points:
+    """A long run is drawn as the means of stretches of its steps."""
+    size = math.ceil(len(points) / MAX_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in stretch), fmean(y for _, y in stretch)) for stretch in stretches]

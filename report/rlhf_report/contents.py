@@ -1,0 +1,139 @@
+"""What a run folder says, read into the parts of a report."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlhf_api.findings import Findings
+from rlhf_api.gates import failed_gate
+from rlhf_api.metrics import REWARD_COMPONENT_PREFIX
+from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.runs import PhaseFolder, RunFolder, Sample
+from rlhf_api.spec import PhaseName
+from rlhf_api.verdict import Verdict
+from rlhf_report.outline import Outline
+
+PAIRS_OF_EACH_KIND = 4
+
+_COMPARED = {
+    "response_tokens": "Tokens an answer",
+    "eos_fraction": "Share that end by themselves",
+    "diversity": "Diversity: distinct token pairs",
+}
+_PARTS_OF_A_STEP = {"rollout_seconds": "sampling", "score_seconds": "scoring", "update_seconds": "updating"}
+
+
+@dataclass(frozen=True)
+class PhaseContents:
+    name: PhaseName
+    key: str | None
+    state: str
+    result: Report | None
+    steps: list[dict[str, float]]
+    samples: list[Sample]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.result.metrics if self.result else {}
+
+    def series(self, name: str, against: str = "step") -> list[tuple[float, float]]:
+        """An evaluation's starts with its value from before the first step."""
+        start = (
+            [(0.0, self.metrics[f"{name}_before"])] if against == "step" and f"{name}_before" in self.metrics else []
+        )
+        return start + [(step[against], step[name]) for step in self.steps if name in step and against in step]
+
+    def seconds(self) -> dict[str, float]:
+        """Loading and the like are known only of the last attempt."""
+        totals = {name: sum(step.get(name, 0) for step in self.steps) for name in (*_PARTS_OF_A_STEP, "step_seconds")}
+        parts = {label: totals[name] for name, label in _PARTS_OF_A_STEP.items()}
+        parts["updating"] += totals["step_seconds"] - sum(parts.values())
+        parts["the rest"] = (self.result.seconds if self.result else 0) - totals["step_seconds"]
+        return {label: seconds for label, seconds in parts.items() if seconds > 0}
+
+
+@dataclass(frozen=True)
+class AnswerPair:
+    before: Sample
+    after: Sample
+
+    @property
+    def gain(self) -> float:
+        return (self.after.reward or 0) - (self.before.reward or 0)
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    outline: Outline
+    phases: dict[str, PhaseContents]
+    findings: Findings | None
+
+    @classmethod
+    def read(cls, run: RunFolder) -> "Contents":
+        outline = Outline.read(run)
+        phases = {str(name): _read_phase(run, name, key, outline) for name, key in outline.keys.items()}
+        findings = run.phase("prepare", outline.keys.get("prepare") or "").read_findings()
+        return cls(run.path.resolve().name, outline, phases, findings)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        evaluate = self.phases.get("evaluate")
+        return Verdict.of(evaluate.metrics) if evaluate and evaluate.result else None
+
+    @property
+    def longest_seconds(self) -> float:
+        return max(sum(phase.seconds().values()) for phase in self.phases.values())
+
+    def compared(self) -> dict[str, str]:
+        """The label of each of evaluate's figures that is known both before and after."""
+        metrics = self.phases["evaluate"].metrics
+        names = [name.removesuffix("_before") for name in metrics if name.endswith("_before")]
+        terms = {name: f"Judge {name.partition('/')[2]}" for name in names if name.startswith(REWARD_COMPONENT_PREFIX)}
+        labels = {"reward": "Mean reward", **(terms if len(terms) > 1 else {}), **_COMPARED}
+        return {name: label for name, label in labels.items() if name in names and f"{name}_after" in metrics}
+
+    def problems(self) -> Iterator[str]:
+        for phase in self.phases.values():
+            if phase.result and phase.result.outcome is not Outcome.SUCCEEDED:
+                yield f"{phase.name} ended as {phase.result.outcome}. {phase.result.message}"
+            elif phase.result and (why := failed_gate(self.outline.gates, phase.name, phase.metrics)):
+                yield f"A gate failed. {why}"
+            elif not phase.result and (failure := self.outline.failure) and failure.phase == phase.name:
+                yield f"{phase.name} ended as {failure.outcome}. {failure.message}"
+
+    def answers(self) -> tuple[str, dict[str, list[AnswerPair]]]:
+        """The phase that they come from; and by heading, some that it was asked both before and after."""
+        answering = [phase for phase in self.phases.values() if phase.samples and phase.samples[-1].step]
+        if not answering:
+            return "", {}
+        phase = answering[-1]
+        before, after = ([item for item in phase.samples if item.step == step] for step in (0, phase.samples[-1].step))
+        pairs, count = [AnswerPair(*sides) for sides in zip(before, after, strict=False)], PAIRS_OF_EACH_KIND
+        if phase.name != "evaluate":
+            return phase.name, {"": pairs}
+        others = sorted(pairs[count:], key=lambda pair: -pair.gain)
+        groups = {
+            "Taken at random": pairs[:count],  # prompts are in the order of their hashes
+            "The largest gains": [pair for pair in others[: count // 2] if pair.gain > 0],
+            "The largest losses": [pair for pair in others[::-1][: count // 2] if pair.gain < 0],
+        }
+        return phase.name, {heading: group for heading, group in groups.items() if group}
+
+
+def _read_phase(run: RunFolder, name: PhaseName, key: str | None, outline: Outline) -> PhaseContents:
+    folder = run.phase(name, key or "")
+    result, steps = folder.read_result(), _read_steps(folder)
+    state = "Unfinished" if steps else "Not started"
+    if result:
+        passed = result.outcome is not Outcome.SUCCEEDED or not failed_gate(outline.gates, name, result.metrics)
+        state = result.outcome if passed else Outcome.GATE_FAILED
+    elif outline.failure and outline.failure.phase == name:
+        state = outline.failure.outcome
+    return PhaseContents(name, key, state, result, steps, folder.read_samples())
+
+
+def _read_steps(folder: PhaseFolder) -> list[dict[str, float]]:
+    """Without a line that is still being written, or a value that was not finite."""
+    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
+    return [{name: value for name, value in json.loads(line).items() if value is not None} for line in lines]

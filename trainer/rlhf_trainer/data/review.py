@@ -1,0 +1,61 @@
+"""What prepare has to say of each source, and what a user should look at before training on them."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rlhf_api.findings import SourceFindings, UseFindings
+from rlhf_api.redaction import without_credentials
+from rlhf_api.spec import Spec
+from rlhf_trainer.data.index import RowIndex
+from rlhf_trainer.data.sources import SourceRows
+from rlhf_trainer.data.split import uses_of
+from rlhf_trainer.data.tally import SourceTally
+
+MUCH_CUT = 0.25
+MANY_DROPPED = 0.1
+LOPSIDED = 0.7
+FEW_HELD_OUT = 30
+
+
+def source_findings(
+    spec: Spec, number: int, source: SourceRows, files: Mapping[str, Path], tally: SourceTally, index: RowIndex
+) -> SourceFindings:
+    declared, repeated = spec.data.sources[number], index.count_rows(number) - index.count_distinct(number, "content")
+    return SourceFindings(
+        path=without_credentials(declared.path),
+        layout=source.layout.description,
+        sha256={name: _sha256(file) for name, file in files.items()},
+        rows=tally.rows,
+        prompts=index.count_distinct(number, "prompt"),
+        feeds=["eval"] if declared.use == ["eval"] else list(map(str, uses_of(spec, declared, source))),
+        traits={**tally.traits, **({"repeated": repeated} if repeated else {})},
+        longer_wins=tally.longer_wins.share,
+    )
+
+
+def find_warnings(
+    sources: list[SourceFindings], uses: Mapping[str, UseFindings], dropped: int, joins_turns_plainly: bool
+) -> Iterator[str]:
+    if dropped > MANY_DROPPED * (rows := sum(source.rows for source in sources)):
+        yield f"{dropped:,} of {rows:,} rows are dropped."
+    for source in sources:
+        if not source.feeds:
+            yield f"{source.path} is not used: it feeds none of spec.phases."
+        if source.longer_wins is not None and (lean := max(source.longer_wins, 1 - source.longer_wins)) > LOPSIDED:
+            side = "longer" if source.longer_wins > 0.5 else "shorter"
+            yield f"In {source.path} the {side} answer wins {lean:.0%} of the time, so a model may learn length alone."
+    for part, field in (("prompt", "maxPromptTokens"), ("response", "maxResponseTokens")):
+        lengths = [found for use in uses.values() if (found := getattr(use, f"{part}_lengths"))]
+        if (cut := max((found.cut_fraction for found in lengths), default=0)) > MUCH_CUT:
+            enough = max(found.percentile_95 for found in lengths)
+            yield f"Up to {cut:.0%} of a phase's {part}s are cut. data.{field}: {enough} would keep 95% whole."
+    if 0 < (held_out := max(use.held_out_rows for use in uses.values())) < FEW_HELD_OUT:
+        yield f"Only {held_out} rows are held out, so the figures on them are rough. Raise data.evalFraction."
+    if joins_turns_plainly:
+        yield "The model has no chat template, so turns are joined with nothing to mark them. Set data.chatTemplate."
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

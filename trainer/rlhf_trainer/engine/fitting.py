@@ -1,0 +1,21 @@
+"""A phase's compute settings, with the ZeRO stage chosen for the GPUs at hand where the spec leaves it open."""
+
+import torch
+
+from rlhf_api.compute import Compute
+from rlhf_api.memory import Setup, with_default_stage
+from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import GangPhase
+from rlhf_trainer.ranks import Ranks
+
+
+def fitting_compute(request: PhaseRequest, phase: GangPhase, ranks: Ranks, dtype: torch.dtype) -> Compute:
+    spec, compute = request.spec, request.spec.compute_for(phase)
+    if ranks.device.type != "cuda" or not (findings := ranks.from_leader(request.prepared.read_findings)):
+        return compute
+    smallest = min(ranks.gather(torch.cuda.get_device_properties(ranks.device).total_memory))
+    asked = Setup.of(spec, phase, on_gpu=True, ranks=ranks.size, weight_bytes=dtype.itemsize)
+    stage = with_default_stage(spec, phase, findings, asked, smallest).stage
+    if stage != asked.stage and ranks.is_leader:
+        print(f"Using ZeRO-{stage}: by the estimate, ZeRO-{asked.stage} does not fit {smallest / 2**30:.0f} GiB.")
+    return compute.model_copy(update={"zero_stage": stage})

@@ -1,0 +1,102 @@
+"""Direct preference optimisation. The reference is the policy before its first update, so no second model is loaded."""
+
+from collections.abc import Iterable
+from functools import partial
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from rlhf_trainer.checkpoints.state import Piece, PlainState, Stateful
+from rlhf_trainer.context import Context
+from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.engine.learner import Terms
+from rlhf_trainer.fence import Fence
+from rlhf_trainer.loop import Evaluation, StepResult
+from rlhf_trainer.losses import implicit_rewards, pairwise_loss
+from rlhf_trainer.models.card import model_card
+from rlhf_trainer.models.loading import load_policy
+from rlhf_trainer.models.saving import save_model
+from rlhf_trainer.phases.pairs import Pair, accuracy, both_sides, read_pairs
+from rlhf_trainer.phases.supervised import answer_held_out, apply_gradient
+from rlhf_trainer.rollout.actor import Actor
+from rlhf_trainer.schedule import supervised_order, total_steps
+
+
+class ReferenceLogprobs(PlainState):
+    """Of each row's two responses. They are in every checkpoint, since by then the weights have moved."""
+
+    def __init__(self, rows: int, is_leader: bool) -> None:
+        self.values, self._is_leader = torch.zeros(rows, 2), is_leader
+
+    def pieces(self) -> Iterable[Piece]:
+        return [Piece("logprobs", 0, self.values.view(-1), saved=self._is_leader)]
+
+
+class DpoPhase:
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.spec.dpo
+        self._train, self._held_out = context.tables()
+        self._order = supervised_order(self._settings, len(self._train), context.spec.seed)
+        self.total_steps = total_steps(self._settings, len(self._train))
+        folder = context.policy_before("dpo")
+        self._codec = Codec(folder, context.spec.data)
+        self._actor = Actor(load_policy(folder, context.placement.dtype, self._settings.lora), self._codec, context)
+        self._reference, self._held_out_reference = (
+            ReferenceLogprobs(len(table), context.ranks.is_leader) for table in (self._train, self._held_out)
+        )
+        self.states: dict[str, Stateful] = {
+            "actor": self._actor.state,
+            "reference": self._reference,
+            "held_out_reference": self._held_out_reference,
+        }
+
+    def step(self, step: int) -> StepResult:
+        if step == 1:
+            self._compute_reference()
+        pairs = read_pairs(self._train, self._order.batch(step))
+        metrics = self._actor.accumulate(pairs, partial(self._terms, self._reference), units=len(pairs))
+        return apply_gradient(self._actor, self._settings, step, self.total_steps, metrics, pairs)
+
+    def evaluate(self, step: int) -> Evaluation:
+        if not (pairs := read_pairs(self._held_out, range(len(self._held_out)))):
+            return Evaluation({})
+        logprobs = self._infer(pairs)
+        if step == 0:
+            self._held_out_reference.values[:] = logprobs
+        metrics = self._compare(logprobs, self._held_out_reference.values).metrics
+        means = {f"eval_{name}": fmean(metrics[name].tolist()) for name in ("loss", "accuracy", "margin")}
+        return Evaluation(means, answer_held_out(self._actor, self._codec, self._held_out, step))
+
+    def save(self, metrics: dict[str, float], fence: Fence | None) -> None:
+        request = self._context.request
+        card = model_card(request, metrics, [])
+        save_model(fence, request.folder.model, self._actor.policy, self._actor.weights.export(), self._codec, card)
+
+    def salvage(self, fence: Fence | None) -> str:
+        return "No model was kept."
+
+    def _compute_reference(self) -> None:
+        """Only for the rows that the run will reach, and in its own batches: the same shapes round alike."""
+        first_epoch = -(-len(self._train) // self._settings.batch_size)
+        for step in reversed(range(1, min(self.total_steps, first_epoch) + 1)):
+            rows = self._order.batch(step)
+            self._reference.values[rows] = self._infer(read_pairs(self._train, rows))
+
+    def _infer(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] on the CPU
+        return torch.tensor(self._actor.infer(pairs, lambda items: self._logprobs(items).tolist(), may_abandon=True))
+
+    def _logprobs(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] of the whole of each response
+        exchanges = both_sides(pairs)
+        by_response = self._actor.forward(exchanges).logprobs.split([len(item.response) for item in exchanges])
+        return torch.stack([tokens.sum() for tokens in by_response]).view(-1, 2)
+
+    def _terms(self, reference: ReferenceLogprobs, pairs: list[Pair]) -> Terms:
+        logprobs = self._logprobs(pairs)
+        return self._compare(logprobs, reference.values[[pair.row for pair in pairs]].to(logprobs.device))
+
+    def _compare(self, logprobs: Tensor, reference: Tensor) -> Terms:
+        chosen, rejected = implicit_rewards(logprobs, reference, self._settings.beta).T
+        loss = pairwise_loss(chosen, rejected)
+        rewards = {"margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
+        return Terms(loss, {"loss": loss, "accuracy": accuracy(chosen, rejected), **rewards})

@@ -1,0 +1,127 @@
+"""The verdict: the final model against the one that its last phase started from, on prompts that neither has seen."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from rlhf_api.metrics import REWARD_COMPONENT_PREFIX
+from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.pipeline import EVALUATION_DATA, rewards_by_content
+from rlhf_api.runs import Sample
+from rlhf_api.verdict import Verdict
+from rlhf_trainer.batch import Exchange
+from rlhf_trainer.comparison import diversity, length_share, win_rate
+from rlhf_trainer.context import Context
+from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.tables import Table
+from rlhf_trainer.engine.runner import Runner
+from rlhf_trainer.fence import Fence
+from rlhf_trainer.models.loading import load_policy
+from rlhf_trainer.rewards import Completion, Rewards, Scores
+from rlhf_trainer.rollout.actor import Sampler
+from rlhf_trainer.schedule import Stream, seed_global_streams
+
+SIDES = ("before", "after")
+
+
+def evaluate(context: Context) -> Report:
+    request, ranks, started = context.request, context.ranks, time.monotonic()
+    with Fence(request.folder.path) if ranks.is_leader else nullcontext() as fence:
+        if (report := ranks.from_leader(request.folder.read_result)) is None:
+            metrics, samples = _compare(context)
+            report = request.report(Outcome.SUCCEEDED, str(Verdict.of(metrics)))
+            report = report.model_copy(update={"metrics": metrics, "seconds": time.monotonic() - started})
+            if fence:
+                fence.publish_text(
+                    "".join(sample.model_dump_json() + "\n" for sample in samples), request.folder.samples
+                )
+                fence.publish_text(report.model_dump_json(indent=2) + "\n", request.folder.result)
+    ranks.barrier()
+    return report
+
+
+def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
+    spec, table = context.spec, Table(context.input(EVALUATION_DATA), "eval")
+    rows, final = table.distinct_prompts(spec.evaluate.prompts), context.model_of(spec.final_phase)
+    prompts, codec = [table.segments(row)[0] for row in rows], Codec(final, spec.data)
+    temperature = spec.evaluate.temperature or (spec.ppo.temperature if "ppo" in spec.phases else 1.0)
+    # One model at a time. Both draw the same random numbers, so an answer differs only where the models do.
+    answers, logprobs = {}, {}
+    for side, folder in {"after": final, "before": context.policy_before(spec.final_phase)}.items():
+        with _loaded(context, folder, codec) as (sampler, runner):
+            answers[side] = sampler.sample(prompts, temperature, Stream.VERDICT, 0)
+            logprobs[side] = _logprobs(runner, answers["after"], temperature)
+        del sampler, runner
+
+    judges, notes = Rewards(context, codec, spec.judges_section), [table.note(row) for row in rows]
+    scores: dict[str, Scores] = {}
+    samples = []
+    for step, side in enumerate(SIDES):
+        seed_global_streams(spec.seed, step, context.ranks.rank)
+        completions = [Completion.of(item, note, codec) for item, note in zip(answers[side], notes, strict=True)]
+        scores[side] = judges.score(completions)
+        samples += [
+            Sample(step=step, prompt=note["prompt"], response=item.text, reward=reward)
+            for item, note, reward in zip(completions, notes, scores[side].totals.tolist(), strict=True)
+        ]
+    kl = fmean(logprobs["after"]) - fmean(logprobs["before"])
+    return _figures(answers, scores, codec, {"kl": kl, "judge_was_trained_on": _judge_was_trained_on(context)}), samples
+
+
+@contextmanager
+def _loaded(context: Context, folder: Path, codec: Codec) -> Iterator[tuple[Sampler, Runner]]:
+    """Whole on every rank, as sampling needs it under any ZeRO stage."""
+    gc.collect()
+    policy = load_policy(folder, context.placement.dtype).requires_grad_(False).to(context.ranks.device)
+    yield Sampler(policy.model, codec, context), Runner(policy, policy, context.placement)
+
+
+def _logprobs(runner: Runner, exchanges: list[Exchange], temperature: float) -> list[float]:
+    def of_each(items: list[Exchange]) -> list[float]:
+        logprobs = runner.forward(items, temperature=temperature).logprobs.cpu()
+        return [float(part.sum()) for part in logprobs.split([len(item.response) for item in items])]
+
+    return runner.infer(exchanges, of_each)
+
+
+def _figures(
+    answers: dict[str, list[Exchange]], scores: dict[str, Scores], codec: Codec, others: dict[str, float]
+) -> dict[str, float]:
+    """The gate's comes first: a termination message that is too long loses its last metrics."""
+    responses = {side: [item.response for item in answers[side]] for side in SIDES}
+    lengths = {side: np.array([len(response) for response in responses[side]]) for side in SIDES}
+    before, after = (scores[side].totals.numpy() for side in SIDES)
+    figures = win_rate(before.tolist(), after.tolist()) | others
+    if (share := length_share(after - before, lengths["after"] - lengths["before"])) is not None:
+        figures["length_share"] = share
+    for side in SIDES:
+        figures |= {
+            f"reward_{side}": float(scores[side].totals.mean()),
+            f"response_tokens_{side}": float(lengths[side].mean()),
+            f"eos_fraction_{side}": fmean(map(codec.has_ended, responses[side])),
+            f"diversity_{side}": diversity(responses[side]),
+        }
+    for side in SIDES:
+        figures |= {f"{REWARD_COMPONENT_PREFIX}{name}_{side}": mean for name, mean in scores[side].means.items()}
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _judge_was_trained_on(context: Context) -> bool:
+    """Whether any judge is one of PPO's rewards, under whatever name, weight or path."""
+    spec, digests = context.spec, context.request.digests
+    if "ppo" not in spec.phases:
+        return False
+    trained, judging = (
+        [
+            {field: value for field, value in term.items() if field not in ("name", "weight")}
+            for term in rewards_by_content(spec, section, digests)
+            if term.get("weight") != 0
+        ]
+        for section in ("ppo", spec.judges_section)
+    )
+    return any(term in trained for term in judging)

@@ -1,0 +1,128 @@
+"""Copies the final model to export.path. No place ever holds part of a model that would load."""
+
+import json
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+from rlhf_api.outcomes import InvalidSpec, Outcome, PhaseError, Report, Unreachable
+from rlhf_api.results import KEY_MARK
+from rlhf_api.runs import PhaseRequest
+from rlhf_trainer.data.fetching import remote_failure
+from rlhf_trainer.disk import is_disk_error
+from rlhf_trainer.fence import sync
+from rlhf_trainer.models.card import exported_card
+
+WAITS_SECONDS = (2, 8)
+# Says which model a place holds, or is about to.
+MARKER = "rlhf-export.json"
+# Without it transformers loads nothing, so it is written last.
+CONFIG = "config.json"
+
+Files = Mapping[str, Path]
+
+
+def export(request: PhaseRequest) -> Report:
+    started, phase = time.monotonic(), request.spec.final_phase
+    source = request.folder_of(phase)
+    key = source.path.name.removeprefix(f"{phase}-")
+    target = (request.spec.export.path or "").replace(KEY_MARK, key)
+    with tempfile.TemporaryDirectory() as scratch:
+        written = {MARKER: json.dumps({"format": 1, "phase": phase, "key": key}), "README.md": exported_card(request)}
+        for name, text in written.items():
+            Path(scratch, name).write_text(text, encoding="utf-8")
+        files = {file.name: file for file in sorted(source.model.iterdir())} | {n: Path(scratch, n) for n in written}
+        if "://" in target:
+            _with_retries(lambda: (_to_hub if target.startswith("hf:") else _to_bucket)(files, target), target)
+        else:
+            _to_folder(files, Path(target := str(request.base_folder / target)))
+        size = sum(file.stat().st_size for file in files.values())
+    report = request.report(Outcome.SUCCEEDED, f"The model is exported to {target}")
+    report = report.model_copy(update={"metrics": {"bytes": size}, "seconds": time.monotonic() - started})
+    request.folder.path.mkdir(parents=True, exist_ok=True)
+    request.folder.write_result(report)
+    return report
+
+
+def _with_retries(send: Callable[[], None], target: str) -> None:
+    for wait in (*WAITS_SECONDS, None):
+        try:
+            return send()
+        except PhaseError:
+            raise
+        except Exception as error:  # each service's client has errors of its own
+            failure = remote_failure(error, f"spec.export.path: {target} cannot be written", InvalidSpec)
+        if wait is None or not isinstance(failure, Unreachable):
+            raise failure
+        print(f"WARNING: {failure} Trying again in {wait} s.")
+        time.sleep(wait)
+    return None
+
+
+def _to_folder(files: Files, target: Path) -> None:
+    try:
+        if _holds_this_model(fsspec.filesystem("file"), str(target), files):
+            shutil.copyfile(files["README.md"], card := target / f".README.{uuid.uuid4().hex}")
+            card.replace(target / "README.md")
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for abandoned in target.parent.iterdir():
+            if abandoned.name.startswith(f".{target.name}.rlhf-export-"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        (staged := target.with_name(f".{target.name}.rlhf-export-{uuid.uuid4().hex}")).mkdir()
+        try:
+            for name in _config_last(files):
+                sync(shutil.copyfile(files[name], staged / name))
+            staged.rename(target)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+    except OSError as error:
+        failure = Unreachable if is_disk_error(error) else InvalidSpec
+        raise failure(f"spec.export.path: {target} cannot be written: {error.strerror}.") from None
+
+
+def _to_bucket(files: Files, target: str) -> None:
+    system, folder = fsspec.url_to_fs(target, skip_instance_cache=True, use_listings_cache=False)
+    folder = folder.rstrip("/")
+    names = ["README.md"] if _holds_this_model(system, folder, files) else _config_last(files)
+    for name in names:
+        system.put_file(str(files[name]), f"{folder}/{name}")
+        if (size := system.size(f"{folder}/{name}")) != files[name].stat().st_size:
+            raise OSError(f"{name} has {size} bytes there")
+
+
+def _to_hub(files: Files, target: str) -> None:
+    """One commit, which appears whole or not at all. The repository's history keeps any earlier model."""
+    hub, repository = HfApi(), target.removeprefix("hf://")
+    hub.create_repo(repository, private=True, exist_ok=True)
+    weights = (name for name in hub.list_repo_files(repository) if ".safetensors" in name and "/" not in name)
+    changes: list[Any] = [CommitOperationDelete(name) for name in weights if name not in files]
+    changes += [CommitOperationAdd(name, file) for name, file in files.items()]
+    hub.create_commit(repository, changes, commit_message="Export from rlhf-operator")
+
+
+def _config_last(files: Files) -> list[str]:
+    return sorted(files, key=lambda name: (name == CONFIG, name != MARKER))
+
+
+def _holds_this_model(system: Any, folder: str, files: Files) -> bool:
+    """False for a place that is free, or holds an unfinished copy of this model. Any other is refused."""
+    try:
+        names = {name.rstrip("/").removeprefix(folder).lstrip("/") for name in system.ls(folder, detail=False)}
+    except FileNotFoundError:
+        return False
+    if MARKER in names and system.cat_file(f"{folder}/{MARKER}") == files[MARKER].read_bytes():
+        return CONFIG in names
+    if names - {""}:
+        raise InvalidSpec(
+            f"spec.export.path: {folder} holds other files, and nothing is ever overwritten. "
+            f"Remove them, name another place, or put {KEY_MARK} in the path. Nothing will be trained again."
+        )
+    return False

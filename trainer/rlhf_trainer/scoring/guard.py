@@ -1,0 +1,77 @@
+"""Runs users' code with a time limit, and finds the response on which it fails."""
+
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rlhf_api.outcomes import Hung, InvalidData, PhaseError
+from rlhf_trainer.scoring.completion import Completion, Reward
+
+REPEAT_SECONDS = 0.5
+
+
+class _TimeIsUp(BaseException):
+    """Not an Exception, so that a function's own `except Exception` does not turn it into a score."""
+
+
+def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pulse: Callable[[], object]) -> Reward:
+    def call(share: Sequence[Completion]) -> Sequence[Any]:
+        failure: PhaseError
+        try:
+            with _time_limit(seconds):
+                return reward(share)
+        except InvalidData as error:
+            failure = error
+        except _TimeIsUp as interruption:
+            traceback.print_exception(interruption)
+            failure = Hung(f"The reward {name} gave no answer within {seconds:g} s (timeoutSeconds)")
+        pulse()
+        culprit = share[0] if len(share) == 1 else _first_to_fail(reward, share, min(seconds, search_seconds))
+        which = (
+            culprit.describe() if culprit else f"{len(share)} responses, of which the first was {share[0].describe()}"
+        )
+        raise type(failure)(f"{str(failure).rstrip('.')}, for {which}.")
+
+    return call
+
+
+def _first_to_fail(reward: Reward, share: Sequence[Completion], seconds: float) -> Completion | None:
+    """Tries each alone. None if all pass, or if the time ran out on many rather than on one."""
+    try:
+        with _time_limit(seconds):
+            for item in share:
+                started = time.monotonic()
+                reward([item])
+    except InvalidData:
+        return item
+    except _TimeIsUp:
+        return item if time.monotonic() - started > seconds / 2 else None
+    return None
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """The code stays on the main thread, and SIGALRM stays free: libraries that check answers need both."""
+    due: float | None = time.monotonic() + seconds
+
+    def interrupt(*_: object) -> None:
+        if due is not None and time.monotonic() >= due:
+            raise _TimeIsUp
+
+    # Left in place afterwards, since a signal that is still on its way would otherwise end the process.
+    signal.signal(signal.SIGPROF, interrupt)
+    # One for code that waits, and one for code that keeps the interpreter to itself, as a regular expression does.
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGPROF))
+    timer.start()
+    signal.setitimer(signal.ITIMER_PROF, seconds, REPEAT_SECONDS)
+    try:
+        yield
+        interrupt()  # a bare `except` may have swallowed it
+    finally:
+        due = None
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        timer.cancel()

@@ -1,0 +1,75 @@
+"""Weights & Biases. Its troubles are never the training's: they are warned of, and the run folder has everything."""
+
+import hashlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlhf_api.lineage import published_settings
+from rlhf_api.metrics import tensorboard_tag
+from rlhf_api.outcomes import InvalidSpec
+from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import Spec
+
+Log = Callable[[int, dict[str, float]], None]
+
+START_SECONDS = 60
+
+
+def check_tracking(spec: Spec) -> None:
+    if spec.tracking.wandb and importlib.util.find_spec("wandb") is None:
+        raise InvalidSpec("spec.tracking.wandb needs the wandb extra: pip install wandb. Or remove the field.")
+
+
+@contextmanager
+def tracking(request: PhaseRequest) -> Iterator[Log]:
+    run = _start(request) if request.spec.tracking.wandb else None
+
+    def log(step: int, metrics: dict[str, float]) -> None:
+        # A run that goes on from a checkpoint has the steps up to there already.
+        if run and step >= run.step:
+            with _only_warning():
+                run.log({tensorboard_tag(request.phase, name): value for name, value in metrics.items()}, step=step)
+
+    try:
+        yield log
+    finally:
+        if run:
+            with _only_warning():
+                run.finish()
+
+
+def _start(request: PhaseRequest) -> Any:
+    import wandb
+
+    assert request.spec.tracking.wandb
+    identity = f"{request.namespace}/{request.name}/{request.phase}/{request.key}"
+    with _only_warning():
+        return wandb.init(
+            **request.spec.tracking.wandb.model_dump(),
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            resume="allow",
+            name=f"{request.name}-{request.phase}-{request.key}",
+            group=request.name,
+            job_type=request.phase,
+            config=published_settings(request.spec, with_defaults=True),
+            dir=request.folder.path,
+            # Only figures and settings leave: the log may hold credentials until the launcher has redacted it.
+            settings=wandb.Settings(
+                console="off",
+                disable_git=True,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                init_timeout=START_SECONDS,
+            ),
+        )
+    return None
+
+
+@contextmanager
+def _only_warning() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        print(f"WARNING: Weights & Biases failed, and training goes on without it: {error}")
