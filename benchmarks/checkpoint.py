@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 from measure import run_measured
-from memory import write_manifest, write_synthetic_pairs
+from memory import GPT2, write_manifest
 
 DEFAULT_INTERVAL_SECONDS = 15 * 60
 
@@ -20,8 +20,7 @@ def main():
     parser.add_argument("output", type=Path, help="a new folder, on the disk to measure")
     folder = parser.parse_args().output
     folder.mkdir(parents=True)
-    write_synthetic_pairs(folder / "pairs.jsonl")
-    run_measured(write_manifest(folder / "job.yaml", "bf16", {"maxSteps": 4}, checkpoint={"everySteps": 1}), folder)
+    run_measured(write_manifest(folder, GPT2, "ppo", {"maxSteps": 4}, checkpoint={"everySteps": 1}), folder)
 
     phase = folder / "memory/ppo"
     saves = re.findall(r"Saved the checkpoint of step \d+ in ([\d.]+) s", (phase / "trainer.log").read_text())

@@ -1,65 +1,78 @@
-"""Peak memory of PPO on distilgpt2, with all weights trained, with LoRA, and with a shared trunk.
+"""The peak memory of a rank, beside the estimate that `rlhf inspect` shows.
 
     python benchmarks/memory.py OUTPUT_FOLDER
 
-Each variant has an actor, a critic, a reference and a reward model, and takes three steps of 16 responses.
+Each case takes two steps on synthetic prompts of 8 to 64 tokens and answers of up to 32.
 """
 
 import argparse
-import json
-import random
+import shutil
 from pathlib import Path
 
-from measure import run_measured
+from measure import run_measured, write_job
+from synthetic import write_synthetic_pairs
 
-VARIANTS = {"full": {}, "lora": {"lora": {"rank": 16}}, "shared trunk": {"critic": {"shared": True}}}
-WORDS = ["the", "film", "story", "was", "and", "very", "long", "good", "bad", "music", "acting", "not", "quite", "old"]
+from rlhf_api.manifest import load_job
+from rlhf_api.memory import MIB, estimate
+from rlhf_api.merge import merge
+from rlhf_api.runs import PhaseFolder
+from rlhf_cli.inspection import setup_of
+
+GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
+FP32, TWO_RANKS = {"precision": "fp32"}, {"precision": "fp32", "processesPerNode": 2}
+GRPO = {"advantage": "grpo", "samplesPerPrompt": 8}
+# The model, the phase and its settings.
+CASES = {
+    "ppo": (GPT2, "ppo", {}),
+    "ppo, shared trunk": (GPT2, "ppo", {"critic": {"shared": True}}),
+    "ppo, lora": (GPT2, "ppo", {"lora": {}}),
+    "grpo, fp32": (GPT2, "ppo", {**GRPO, "compute": FP32}),
+    "reward, fp32, ZeRO-0": (GPT2, "reward", {"compute": {**FP32, "zeroStage": 0}}),
+    "sft, fp32, two ranks": (GPT2, "sft", {"compute": TWO_RANKS}),
+    "sft, fp32, two ranks, ZeRO-3": (GPT2, "sft", {"compute": {**TWO_RANKS, "zeroStage": 3}}),
+    "llama sft, fp32": (LLAMA, "sft", {"compute": FP32}),
+    "llama sft, fp32, checkpointing": (LLAMA, "sft", {"compute": {**FP32, "gradientCheckpointing": True}}),
+    "llama dpo, fp32, lora": (LLAMA, "dpo", {"lora": {}, "compute": FP32}),
+    "llama dpo, 256-token passes": (LLAMA, "dpo", {"batchSize": 8, "compute": {"microBatchTokens": 256}}),
+    "llama evaluate, fp32": (LLAMA, "evaluate", {"prompts": 32, "compute": FP32}),
+}
 
 
-def write_synthetic_pairs(path):
-    generator = random.Random(0)
-
-    def text(shortest, longest):
-        return "".join(f" {word}" for word in generator.choices(WORDS, k=generator.randint(shortest, longest)))
-
-    rows = ({"prompt": text(8, 64), "chosen": text(4, 8), "rejected": text(4, 8)} for _ in range(48))
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def write_manifest(path, precision, ppo, **other_fields):
+def write_manifest(folder, model, phase, settings, precision="bf16", **other_fields):
+    """Earlier phases take one step with LoRA, only to leave the models that `phase` needs."""
     data = {"evalFraction": 0, "shareRows": True, "maxPromptTokens": 64, "maxResponseTokens": 32}
+    brief = {"maxSteps": 1, "batchSize": 2, "lora": {}}
+    earlier = {"ppo": {"reward": brief}, "evaluate": {"sft": brief, "reward": brief}}.get(phase, {})
+    own = settings if phase == "evaluate" else merge({"maxSteps": 2, "batchSize": 16}, settings, phase)
     spec = {
-        "model": "distilbert/distilgpt2",
-        "phases": ["reward", "ppo"],
-        "data": {"sources": [{"path": "pairs.jsonl"}], **data},
-        "reward": {"maxSteps": 1, "batchSize": 2, "lora": {}},
-        "ppo": {"maxSteps": 3, "batchSize": 16, **ppo},
+        "model": model,
+        "phases": [*earlier, phase],
+        "data": {"sources": [{"path": "pairs.jsonl"}], **data, "evalFraction": 0.5 * (phase == "evaluate")},
         "compute": {"precision": precision},
-        **other_fields,
     }
-    job = {"apiVersion": "rlhf.dev/v1alpha1", "kind": "RLHFJob", "metadata": {"name": "memory"}, "spec": spec}
-    path.write_text(json.dumps(job))
-    return path
+    write_synthetic_pairs(folder / "pairs.jsonl", 64, prompt=(8, 64), answer=(16, 31))
+    return write_job(folder / "job.yaml", "memory", spec | earlier | {phase: own} | other_fields)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("output", type=Path, help="a new folder")
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="where a case names none")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
-    folder = arguments.output
-    folder.mkdir(parents=True)
-    write_synthetic_pairs(folder / "pairs.jsonl")
-    # Trains the reward model, so that each measured run is PPO alone.
-    run_measured(
-        write_manifest(folder / "job.yaml", arguments.precision, {"maxSteps": 1, "batchSize": 1, "lora": {}}), folder
-    )
-    peaks = {
-        name: run_measured(write_manifest(folder / "job.yaml", arguments.precision, ppo), folder)["peak_mib"]
-        for name, ppo in VARIANTS.items()
-    }
-    for name, peak in peaks.items():
-        print(f"{name:<14}{peak:>6} MiB  {peak / peaks['full']:.2f} of full")
+    folder, lines = arguments.output, []
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.cases:
+        model, phase, settings = CASES[name]
+        manifest = write_manifest(folder, model, phase, settings, arguments.precision)
+        for earlier in folder.glob(f"memory/{phase}-*"):
+            shutil.rmtree(earlier)
+        peak = run_measured(manifest, folder)["last_rank_peak_mib"]
+        spec, findings = load_job(manifest).spec, PhaseFolder(folder / "memory/prepare").read_findings()
+        expected = estimate(spec, phase, findings, setup_of(spec, phase, findings)).total / MIB
+        lines.append(f"{name:<32}{peak:>6} MiB, estimated {expected:>5.0f}: {expected / peak - 1:+.0%}")
+        print(lines[-1], flush=True)
+    print(*lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 # It is there for our side. accelerate would import it, which would count towards TRL's memory.
@@ -107,8 +108,31 @@ def ppo(tokenizer, clock):
     return PPOTrainer(settings, tokenizer, policy, reference, reward, prompts, critic, callbacks=[clock])
 
 
+def grpo(tokenizer, clock):
+    from trl import GRPOConfig, GRPOTrainer
+
+    def score(completions, completion_ids, **_):
+        clock.mark("rollout")
+        clock.current["new_tokens"] = sum(map(len, completion_ids))
+        return [len(text) for text in completions]
+
+    settings = GRPOConfig(
+        **COMMON,
+        per_device_train_batch_size=TASK["batch_size"],
+        num_generations=TASK["group"],
+        max_completion_length=TASK["response_tokens"],
+        max_steps=TASK["steps"],
+        beta=0.1,
+        disable_dropout=True,
+        model_init_kwargs={"dtype": DTYPE},
+    )
+    tokenizer.padding_side = "left"
+    prompts = Dataset.from_dict({"prompt": [tokenizer.decode(row[0]) for row in TASK["rows"]]})
+    return GRPOTrainer(TASK["model"], score, settings, prompts, processing_class=tokenizer, callbacks=[clock])
+
+
 def supervised(tokenizer, clock):
-    from trl import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
     # What its group_by_length does to a large dataset. Its packing needs FlashAttention, which a CPU lacks.
     rows = sorted(TASK["rows"], key=lambda row: -len(row[0]) - max(map(len, row[1:])))
@@ -120,12 +144,17 @@ def supervised(tokenizer, clock):
         "num_train_epochs": 1,
         "train_sampling_strategy": "sequential",
     }
-    if TASK["phase"] == "sft":
+    if TASK["method"] == "sft":
         records = [
             {"input_ids": prompt + answer, "completion_mask": [0] * len(prompt) + [1] * len(answer)}
             for prompt, answer in rows
         ]
         kind, settings = SFTTrainer, SFTConfig(**options, completion_only_loss=True)
+        model = load(AutoModelForCausalLM, TASK["model"])
+    elif TASK["method"] == "dpo":
+        records = [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), row, strict=True)) for row in rows]
+        DPOTrainer._prepare_dataset = lambda _, dataset, *__, **___: dataset  # it is tokenised already
+        kind, settings = partial(DPOTrainer, ref_model=load(AutoModelForCausalLM, TASK["model"])), DPOConfig(**options)
         model = load(AutoModelForCausalLM, TASK["model"])
     else:
         records = [{"chosen_ids": prompt + chosen, "rejected_ids": prompt + other} for prompt, chosen, other in rows]
@@ -146,7 +175,7 @@ def supervised(tokenizer, clock):
 def main():
     tokenizer, clock = AutoTokenizer.from_pretrained(TASK["model"]), Clock()
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(TASK["pad"])
-    (ppo if TASK["phase"] == "ppo" else supervised)(tokenizer, clock).train()
+    {"ppo": ppo, "grpo": grpo}.get(TASK["method"], supervised)(tokenizer, clock).train()
     Path(TASK["output"]).write_text(json.dumps(clock.steps))
 
 

@@ -5,7 +5,6 @@
 The folder is one that run.py has left. Its job.yaml may be edited first.
 """
 
-import json
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,14 +12,15 @@ from pathlib import Path
 import torch
 
 from rlhf_api.manifest import load_job
-from rlhf_api.runs import PhaseRequest
+from rlhf_api.runs import PhaseFolder, PhaseRequest
 from rlhf_trainer.context import Context
+from rlhf_trainer.phases.dpo import DpoPhase
 from rlhf_trainer.phases.reward import RewardPhase
 from rlhf_trainer.phases.sft import SftPhase
 from rlhf_trainer.ppo.phase import PpoPhase
 
 KINDS = {
-    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "_linear_pointwise"),
+    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm"),
     "attention": ("attention",),
     "Adam": ("adam",),
     "copies and fills": ("copy", "fill", "zero", "cat", "index"),
@@ -31,10 +31,12 @@ def main():
     folder = Path(sys.argv[1]).absolute()
     job = load_job(folder / "job.yaml")
     name = job.spec.phases[-1]
-    digests = json.loads((folder / "runs" / job.name / "prepare/result.json").read_text())["digests"]
+    digests = PhaseFolder(folder / "runs" / job.name / "prepare").read_result().digests
     places = {"base_folder": folder, "runs_root": folder / "runs"}
     request = PhaseRequest(name=job.name, phase=name, key="profile", spec=job.spec, digests=digests, **places)
-    phase = {"sft": SftPhase, "reward": RewardPhase, "ppo": PpoPhase}[name](Context.start(request, name))
+    phase = {"sft": SftPhase, "dpo": DpoPhase, "reward": RewardPhase, "ppo": PpoPhase}[name](
+        Context.start(request, name)
+    )
     phase.total_steps = 3
     phase.step(1)
     phase.step(2)

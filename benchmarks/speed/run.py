@@ -19,7 +19,8 @@ import workloads
 from chart import draw
 from floor import matrix_flops, step_flops
 from measure import measure
-from sides import Workload, install_peer
+from sides import CURRENT_PEER, PPO_PEER, Workload, install_peer
+from synthetic import write_synthetic_pairs
 
 from rlhf_api.manifest import parse_spec
 from rlhf_api.pipeline import POLICY_MODEL, prepare_key
@@ -30,20 +31,22 @@ WORKLOADS = {
     "ragged": workloads.ragged,
     "sft": partial(workloads.supervised, "sft"),
     "reward": partial(workloads.supervised, "reward"),
+    "grpo": workloads.grouped,
+    "dpo": partial(workloads.supervised, "dpo"),
     "opt": partial(workloads.from_config, "opt-1.3b", "opt-350m"),
     "llama": partial(workloads.from_config, "llama-0.5b", "llama-0.5b"),
 }
 STEP_FIGURES = ("rollout_seconds", "score_seconds", "update_seconds", "tokens", "new_tokens")
 
 
-def summarise(runs):
-    """Each run's first step warms up, and is left out."""
-    steps = [step for run in runs for step in run["steps"][1:]]
+def summarise(runs, first):
+    """Steps before the `first`, counted from 0, only warm up."""
+    steps = [step for run in runs for step in run["steps"][first:]]
     seconds = [step["step_seconds"] for step in steps]
     figures = {"steps": len(steps), "median": statistics.median(seconds), "least": min(seconds), "most": max(seconds)}
     figures |= {name: statistics.median(step[name] for step in steps) for name in STEP_FIGURES if name in steps[0]}
     if "new_tokens" not in figures:
-        rates = [sum(step["tokens"] for step in run["steps"][1:]) / _seconds(run["steps"][1:]) for run in runs]
+        rates = [sum(step["tokens"] for step in run["steps"][first:]) / _seconds(run["steps"][first:]) for run in runs]
         figures = {"median": statistics.median(rates), "least": min(rates), "most": max(rates)}
     for name in ("peak_mib", "peak_gpu_mib", "start_seconds", "start_seconds_with_earlier_phases"):
         if values := [run[name] for run in runs if name in run]:
@@ -60,14 +63,19 @@ class Cases:
         self._arguments, self._folder, self._workloads = arguments, arguments.output.absolute(), {}
 
     def beside_peer(self, name, precision):
-        """PPO in seconds a step; SFT and the reward model in tokens a second, without padding."""
-        peer, workload, steps = install_peer(self._folder / "trl"), self._workload(name), self._arguments.steps
+        """PPO and GRPO in seconds a step; the others in tokens a second, without padding."""
+        peer = install_peer(self._folder, CURRENT_PEER if name in ("grpo", "dpo") else PPO_PEER)
+        workload, steps = self._workload(name), self._arguments.steps
         results = self._in_turns(
-            ours=lambda: workload.ours(precision, steps), trl=lambda: workload.peer(peer, precision, steps)
+            first=int(name != "dpo"),  # our first step of DPO makes every pass of the reference
+            ours=lambda: workload.ours(precision, steps),
+            trl=lambda: workload.peer(peer, precision, steps),
         )
         ours, theirs = results["ours"], results["trl"]
         if workload.phase != "ppo":
             return results | {"ratio": round(ours["median"] / theirs["median"], 2)}
+        if workload.method == "grpo":
+            return results | {"ratio": round(theirs["median"] / ours["median"], 2)}
         rate, models = matrix_flops(precision), (workload.input(POLICY_MODEL), workload.run / "reward/model")
         floor = step_flops(*models, ours["tokens"], ours["new_tokens"]) / rate
         ratio = theirs["median"] / ours["median"]
@@ -89,7 +97,7 @@ class Cases:
         results = {}
         for rows in (100, 100_000, 1_000_000):
             folder = self._new_folder("prepare")
-            workloads.write_synthetic_pairs(folder / "pairs.jsonl", rows)
+            write_synthetic_pairs(folder / "pairs.jsonl", rows)
             spec = parse_spec({"model": "distilbert/distilgpt2", "data": {"sources": [{"path": "pairs.jsonl"}]}})
             places = {"base_folder": folder, "runs_root": folder / "runs"}
             request = PhaseRequest(name="speed", phase="prepare", key=prepare_key(spec), spec=spec, **places)
@@ -98,9 +106,9 @@ class Cases:
             results[rows] = measure([sys.executable, "-m", "rlhf_trainer.launch", *files])
         return results
 
-    def _in_turns(self, **sides):
+    def _in_turns(self, first=1, **sides):
         rounds = [{name: run() for name, run in sides.items()} for _ in range(self._arguments.rounds)]
-        return {name: summarise([runs[name] for runs in rounds]) for name in sides}
+        return {name: summarise([runs[name] for runs in rounds], first) for name in sides}
 
     def _workload(self, name):
         if name not in self._workloads:
@@ -120,6 +128,10 @@ CASES = {
     "ragged": lambda cases: cases.beside_peer("ragged", "bf16"),
     "sft": lambda cases: cases.beside_peer("sft", "bf16"),
     "reward": lambda cases: cases.beside_peer("reward", "bf16"),
+    "grpo-fp32": lambda cases: cases.beside_peer("grpo", "fp32"),
+    "grpo-bf16": lambda cases: cases.beside_peer("grpo", "bf16"),
+    "dpo-fp32": lambda cases: cases.beside_peer("dpo", "fp32"),
+    "dpo-bf16": lambda cases: cases.beside_peer("dpo", "bf16"),
     "lora": Cases.lora,
     "ranks": Cases.ranks,
     "prepare": Cases.prepare,
@@ -131,14 +143,14 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--transcripts", type=Path, help="a file of Anthropic's hh-rlhf, for ragged, sft and reward")
+    parser.add_argument("--transcripts", type=Path, help="a file of Anthropic's hh-rlhf, for ragged and for pairs")
     on_cpu = [name for name in CASES if not name.startswith("gpu")]
     parser.add_argument("--cases", nargs="+", choices=CASES, default=on_cpu, help="default: all but those for a GPU")
     parser.add_argument("--rounds", type=int, default=2, help="turns of each side (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=4, help="PPO steps in a turn, at least 2 (default: %(default)s)")
     arguments = parser.parse_args()
-    if {"ragged", "sft", "reward"} & set(arguments.cases) and not arguments.transcripts:
-        parser.error("the cases ragged, sft and reward need --transcripts")
+    if {"ragged", "sft", "reward", "dpo-fp32", "dpo-bf16"} & set(arguments.cases) and not arguments.transcripts:
+        parser.error("the cases ragged, sft, reward and dpo need --transcripts")
     cases, file = Cases(arguments), arguments.output / "speed.json"
     results = json.loads(file.read_text()) if file.exists() else {}
     for name in arguments.cases:

@@ -11,23 +11,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from measure import measure
+from measure import measure, write_job
 
 from rlhf_api.pipeline import POLICY_MODEL
+from rlhf_api.runs import PhaseFolder
 from rlhf_trainer.data.tables import Table
 
-PEER = "trl==1.12.0"
+PPO_PEER = "trl==1.12.0"  # its last release with PPO
+CURRENT_PEER = "trl==1.20.0"
 
 
-def install_peer(folder):
+def install_peer(parent, peer):
     """An environment of its own, which borrows ours for torch and transformers so that both sides run the same."""
+    folder = parent / peer.replace("==", "-")
     python = folder / "bin" / "python"
     if not (folder / "installed").exists():
         venv.create(folder)
         own = next(folder.glob("lib/python*/site-packages"))
         (own / "borrowed.pth").write_text("\n".join(site.getsitepackages()) + "\n")
-        subprocess.run([python, "-m", "pip", "install", "--quiet", PEER], check=True)
-        (folder / "installed").write_text(PEER)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", peer], check=True)
+        (folder / "installed").write_text(peer)
     return python
 
 
@@ -42,11 +45,15 @@ class Workload:
         return self.spec["phases"][-1]
 
     @property
+    def method(self):
+        return self.spec[self.phase].get("advantage", self.phase)
+
+    @property
     def run(self):
         return self.folder / "runs" / "speed"
 
     def input(self, name):
-        return self.run / "inputs" / json.loads((self.run / "prepare/result.json").read_text())["digests"][name]
+        return self.run / "inputs" / PhaseFolder(self.run / "prepare").read_result().digests[name]
 
     def rows(self):
         table = Table(self.input(f"data.{self.phase}"), "train")
@@ -55,9 +62,7 @@ class Workload:
     def ours(self, precision, steps, ranks=1, cores=None, **settings):
         settings = self.spec[self.phase] | settings | ({"maxSteps": steps} if self.phase == "ppo" else {})
         compute = {"precision": precision, "gpusPerNode": int(torch.cuda.is_available())}
-        job = {"apiVersion": "rlhf.dev/v1alpha1", "kind": "RLHFJob", "metadata": {"name": "speed"}}
-        manifest = self.folder / "job.yaml"
-        manifest.write_text(json.dumps(job | {"spec": self.spec | {self.phase: settings, "compute": compute}}))
+        manifest = write_job(self.folder / "job.yaml", "speed", self.spec | {self.phase: settings, "compute": compute})
         for earlier in self.run.glob(f"{self.phase}-*"):
             shutil.rmtree(earlier)
         prepared = self.run.exists()
@@ -77,7 +82,8 @@ class Workload:
     def peer(self, python, precision, steps):
         task, output = self.folder / "peer-task.json", self.folder / "peer.json"
         fields = {
-            "phase": self.phase,
+            "method": self.method,
+            "group": self.spec[self.phase].get("samplesPerPrompt"),
             "precision": precision,
             "steps": steps,
             "batch_size": self.spec[self.phase]["batchSize"],

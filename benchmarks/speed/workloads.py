@@ -7,10 +7,10 @@ import re
 
 import torch
 from huggingface_hub import snapshot_download
+from synthetic import WORDS, write_rows, write_synthetic_pairs
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-WORDS = ["the", "film", "story", "was", "and", "very", "long", "good", "bad", "music", "acting", "not", "quite", "old"]
 # Two control characters, which distilgpt2 never writes. With the first as its EOS, every response has its full length.
 UNWRITTEN_TOKENS = 188, 189
 # A trainer that groups by length sorts this many batches at a time.
@@ -45,6 +45,16 @@ def fixed(folder, _):
     return _ppo(folder, "model", [_synthetic(length, row) for row, length in enumerate(lengths)], 64, 32), pad
 
 
+def grouped(folder, _):
+    """As `fixed`, but 8 responses to each of 4 prompts, scored by a function. The reference stays."""
+    spec, pad = fixed(folder, None)
+    write_rows(folder / "prompts.jsonl", ({"prompt": _synthetic(16 * row, row)} for row in range(1, 5)))
+    (folder / "reward.py").write_text("def score(completions, **_):\n    return [len(text) for text in completions]\n")
+    rewards = [{"name": "length", "function": "reward.py:score"}]
+    ppo = {"advantage": "grpo", "samplesPerPrompt": 8, "batchSize": 32, "rewards": rewards}
+    return spec | {"phases": ["ppo"], "data": spec["data"] | {"sources": [{"path": "prompts.jsonl"}]}, "ppo": ppo}, pad
+
+
 def ragged(folder, transcripts):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer, prompts = AutoTokenizer.from_pretrained(_download(name)), []
@@ -72,7 +82,7 @@ def supervised(phase, folder, transcripts, batches=7, size=16):
 
     rows = sorted([row for row in _pairs(transcripts) if length(row) < 256][: SORTED_BATCHES * size], key=length)
     starts = [int((batch + 0.5) * SORTED_BATCHES / batches) * size for batch in range(batches)]
-    _write_rows(folder / "pairs.jsonl", (row for start in starts for row in rows[start : start + size]))
+    write_rows(folder / "pairs.jsonl", (row for start in starts for row in rows[start : start + size]))
     data = {"sources": [{"path": "pairs.jsonl"}], "evalFraction": 0}
     return {"model": name, "phases": [phase], "data": data, phase: {"batchSize": size}}, UNWRITTEN_TOKENS[1]
 
@@ -92,18 +102,9 @@ def from_config(policy, scorer, folder, _):
     return spec, 1
 
 
-def write_synthetic_pairs(path, count):
-    generator = random.Random(0)
-
-    def text(length):
-        return "".join(f" {word}" for word in generator.choices(WORDS, k=length))
-
-    _write_rows(path, ({"prompt": text(12), "chosen": text(8), "rejected": text(8)} for _ in range(count)))
-
-
 def _ppo(folder, model, prompts, prompt_tokens, response_tokens):
     """Every step answers all the prompts, so that neither trainer's shuffling matters."""
-    _write_rows(folder / "prompts.jsonl", ({"prompt": prompt} for prompt in prompts))
+    write_rows(folder / "prompts.jsonl", ({"prompt": prompt} for prompt in prompts))
     write_synthetic_pairs(folder / "pairs.jsonl", 2)
     sources = [{"path": "prompts.jsonl", "use": ["ppo"]}, {"path": "pairs.jsonl", "use": ["reward"]}]
     limits = {"maxPromptTokens": prompt_tokens, "maxResponseTokens": response_tokens}
@@ -134,8 +135,3 @@ def _synthetic(tokens, seed):
 
 def _download(name):
     return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns=["*/*"])
-
-
-def _write_rows(path, rows):
-    with path.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)

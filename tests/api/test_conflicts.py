@@ -8,6 +8,48 @@ from rlhf_api.outcomes import InvalidSpec
 
 # A spec with a hole, a filling that conflicts, one that does not, and the two fields to be named.
 CONFLICTS = {
+    "a group of one": (
+        "ppo: {advantage: rloo, samplesPerPrompt: %s}",
+        (1, 2),
+        ("spec.ppo.advantage", "spec.ppo.samplesPerPrompt"),
+    ),
+    "a critic that is never loaded": (
+        "ppo: {advantage: %s, samplesPerPrompt: 2, critic: {shared: true}}",
+        ("grpo", "gae"),
+        ("spec.ppo.critic", "spec.ppo.advantage"),
+    ),
+    "GRPO's scaling under another method": (
+        "ppo: {advantage: %s, samplesPerPrompt: 2, scaleGroups: false}",
+        ("rloo", "grpo"),
+        ("spec.ppo.scaleGroups", "spec.ppo.advantage"),
+    ),
+    "a place for a penalty of 0": (
+        "ppo: {kl: {applyTo: loss, coefficient: %s}}",
+        (0, 0.1),
+        ("spec.ppo.kl.applyTo", "spec.ppo.kl.coefficient"),
+    ),
+    "a reward that outwaits the watchdog": (
+        "ppo: {rewards: [{name: a, url: 'http://judge', timeoutSeconds: %s}]}",
+        (1621, 1620),
+        ("spec.ppo.rewards[0].timeoutSeconds", "spec.stallTimeoutSeconds"),
+    ),
+    "no judge": ("phases: [dpo, evaluate, %s]", ("sft", "reward"), ("spec.phases", "spec.evaluate.rewards")),
+    "nothing to judge": ("phases: [reward, evaluate, %s]", ("reward", "dpo"), ("spec.phases", "no new model")),
+    "nothing to judge on": (
+        "evaluate: {prompts: 9}, data: {sources: [{path: a}], evalFraction: %s}",
+        (0, 0.1),
+        ("spec.phases", "spec.data.evalFraction"),
+    ),
+    "a gate without figures": (
+        "reward: {minAccuracy: 0.6}, data: {sources: [{path: a}], evalFraction: %s}",
+        (0, 0.1),
+        ("spec.reward.minAccuracy", "spec.data.evalFraction"),
+    ),
+    "a gate without its phase": (
+        "evaluate: {minWinRate: 0.6}, phases: [reward, ppo, %s]",
+        ("sft", "evaluate"),
+        ("spec.evaluate.minWinRate", "spec.phases"),
+    ),
     "eval with another use": (
         "data: {sources: [{path: a, use: [%s]}]}",
         ("eval, sft", "eval"),

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from rlhf_api.manifest import parse_spec
 from rlhf_api.pipeline import inputs, phase_keys, prepare_key
 
-DIGESTS = {"model": "m", "data.sft": "s", "data.reward": "r", "data.ppo": "p"}
+DIGESTS = {"model": "m", "data.sft": "s", "data.reward": "r", "data.ppo": "p", "data.dpo": "d"}
 FUNCTION = "ppo.rewards[0].function"
 
 
@@ -51,6 +51,7 @@ def changed(before, after):
         ("checkpoint: {everySteps: 5, keep: 9}, reuseFrom: other, suspend: true", ""),
         ("startTimeoutSeconds: 9, stallTimeoutSeconds: 9, ttlSecondsAfterFinished: 9", ""),
         ("sft: {evalEverySteps: 5}", ""),
+        ("reward: {minAccuracy: 0.7}, tracking: {wandb: {project: p}}", ""),
         # The same settings, written another way.
         ("ppo: {learningRate: 3e-6, temperature: 1.0, kl: {}, lora: null}", ""),
         ("ppo: {rewards: [{name: model, phase: reward, weight: 1.0}]}", ""),
@@ -80,6 +81,7 @@ def test_a_changed_input_reaches_only_the_phases_that_read_it(digest, phases):
     ("template", "digest", "phases"),
     [
         ("ppo: {rewards: [{name: a, function: '%s.py:f'}]}", FUNCTION, "ppo"),
+        ("ppo: {rewards: [{name: a, model: %s}]}", "ppo.rewards[0].model", "ppo"),
         ("ppo: {critic: {model: %s}}", "ppo.critic.model", "ppo"),
         ("reward: {baseModel: %s}", "reward.baseModel", "reward ppo"),
     ],
@@ -88,6 +90,38 @@ def test_an_input_counts_by_its_contents_and_not_its_path(template, digest, phas
     original = keys(template % "here", {digest: "old"})
     assert changed(original, keys(template % "there", {digest: "old"})) == "prepare"
     assert changed(original, keys(template % "here", {digest: "new"})) == phases
+
+
+EVERYTHING = "phases: [sft, dpo, reward, ppo, evaluate], export: {path: out}"
+
+
+@pytest.mark.parametrize(
+    ("edit", "phases"),
+    [
+        ("sft: {epochs: 2}", "sft dpo ppo evaluate export"),
+        ("dpo: {beta: 0.5}", "dpo ppo evaluate export"),
+        ("ppo: {advantage: rloo, samplesPerPrompt: 2}", "prepare ppo evaluate export"),
+        ("evaluate: {prompts: 9}", "evaluate export"),
+        ("evaluate: {rewards: [{name: a, url: 'http://judge'}]}", "evaluate export"),
+        ("evaluate: {minWinRate: 0.9, compute: {nodes: 2}}, reward: {minAccuracy: 0.9}", ""),
+    ],
+)
+def test_edits_of_the_whole_pipeline(edit, phases):
+    digests = {"data.evaluate": "p"}
+    assert changed(keys(EVERYTHING, digests), keys(f"{EVERYTHING}, {edit}", digests)) == phases
+
+
+def test_how_a_url_is_called_is_in_no_key():
+    template = "ppo: {rewards: [{name: a, url: 'http://judge'%s}]}"
+    assert keys(template % "") == keys(template % ", timeoutSeconds: 5, retries: 0, batchSize: 1, tokenEnv: TOKEN")
+
+
+def test_unlisted_evaluate_follows_only_a_prepare_that_offers_it():
+    """A job that an earlier release prepared, or that is pinned to its image, ends as it always did."""
+    offered = {"data.evaluate": "p"}
+    assert keys(digests=offered).items() - keys().items() == {("evaluate", keys(digests=offered)["evaluate"])}
+    assert "evaluate" not in keys("phases: [sft, reward, ppo]", offered)
+    assert "evaluate" in spec("evaluate: {minWinRate: 0.5}").phases
 
 
 def test_another_function_of_the_same_file_is_another_reward():
@@ -122,6 +156,15 @@ def test_keys_are_frozen():
         "reward": "75d0927d8a9c",
         "ppo": "290409229cf4",
     }
+    assert keys(EVERYTHING, {"data.evaluate": "p"}) == {
+        "prepare": "f193075811d0",
+        "sft": "806dec167900",
+        "dpo": "87b6eb2a1552",
+        "reward": "a33942843e97",
+        "ppo": "b813239514ec",
+        "evaluate": "4f52a1923c43",
+        "export": "0078f678c439",
+    }
 
 
 def leaves(value, path="spec"):
@@ -133,9 +176,11 @@ def leaves(value, path="spec"):
 def defaults():
     """Of every setting that a key covers, those in optional sections too."""
     lora = "{lora: {}}"
-    everything = spec(f"sft: {lora}, reward: {lora}, ppo: {{lora: {{}}, temperatureDecay: {{factor: 0.5}}}}")
-    learnt = {"phases", "seed", "data", "sft", "reward", "ppo"}
-    without_compute = {phase: {"compute"} for phase in ("sft", "reward", "ppo")}
+    everything = spec(
+        f"sft: {lora}, dpo: {lora}, reward: {lora}, ppo: {{lora: {{}}, temperatureDecay: {{factor: 0.5}}}}"
+    )
+    learnt = {"phases", "seed", "data", "sft", "dpo", "reward", "ppo", "evaluate"}
+    without_compute = {phase: {"compute"} for phase in ("sft", "dpo", "reward", "ppo", "evaluate")}
     return leaves(everything.model_dump(mode="json", include=learnt, exclude=without_compute))
 
 

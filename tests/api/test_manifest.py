@@ -105,7 +105,10 @@ def test_a_phase_overrides_only_the_compute_that_it_names(load):
         ("ppo: {learningrate: 1}", "spec.ppo.learningrate: unknown field. Did you mean learningRate?"),
         ("ppo: {learning_rate: 1}", "spec.ppo.learning_rate: unknown field. Did you mean learningRate?"),
         ("ppo: {lamda: 1}", "spec.ppo.lamda: unknown field. Did you mean lambda?"),
-        ("ppo: {kl: {beta: 1}}", "spec.ppo.kl.beta: unknown field. The fields here are coefficient, target, horizon."),
+        (
+            "ppo: {kl: {beta: 1}}",
+            "spec.ppo.kl.beta: unknown field. The fields here are coefficient, target, horizon, applyTo.",
+        ),
         ("sft: {lora: {rnak: 1}}", "spec.sft.lora.rnak: unknown field. Did you mean rank?"),
         ("env: [{name: A, vaule: b}]", "spec.env[0].vaule: unknown field. Did you mean value?"),
         ("sed: null", "spec.sed: unknown field. Did you mean seed?"),
@@ -115,14 +118,17 @@ def test_a_phase_overrides_only_the_compute_that_it_names(load):
         ("sft: {batchSize: true}", "spec.sft.batchSize: must be a valid integer; found True"),
         ("sft: {learningRate: .nan}", "spec.sft.learningRate: must be a finite number; found nan"),
         ("sft: fast", "spec.sft: must be a mapping of fields; found 'fast'"),
-        ("phases: [sft, rm]", "spec.phases[1]: must be 'sft', 'reward' or 'ppo'; found 'rm'"),
+        ("phases: [sft, rm]", "spec.phases[1]: must be 'sft', 'dpo', 'reward', 'ppo' or 'evaluate'; found 'rm'"),
         ("phases: sft", "spec.phases: must be a valid list; found 'sft'"),
         ("revision: 2", "spec.revision: must be text, so put it in quotes; found 2"),
         (
             "ppo: {rewards: [{name: a, function: f}]}",
             "spec.ppo.rewards[0].function: must be written file.py:function_name; found 'f'",
         ),
-        ("ppo: {rewards: [{name: a}]}", "spec.ppo.rewards[0]: set exactly one of phase and function"),
+        (
+            "ppo: {rewards: [{name: a}]}",
+            "spec.ppo.rewards[0]: set exactly one of phase, model, function, url and match",
+        ),
         (
             "compute: {deepspeed: {zero_optimization: {stage: 3}}}",
             "spec.compute: deepspeed.zero_optimization.stage is set by compute.zeroStage; use that instead",

@@ -18,6 +18,7 @@ def test_exit_codes_and_retries():
         "Succeeded": (0, False),
         "InvalidSpec": (2, False),
         "InvalidData": (2, False),
+        "GateFailed": (3, False),
         "Diverged": (3, False),
         "Interrupted": (143, True),
         "Crashed": (1, True),

@@ -31,6 +31,7 @@ def score(prompts, **columns):
 def write_job(folder, job_name="tiny", **fields):
     spec = {
         "model": "model",
+        "phases": ["sft", "reward", "ppo"],
         "data": {
             "sources": [{"path": "pairs.jsonl"}],
             "evalFraction": 0.2,

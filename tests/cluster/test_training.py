@@ -155,6 +155,7 @@ def check_that_edits_train_only_what_they_change(job, submit, fields, workspace)
 
 def test_two_nodes_train_all_phases_once_whatever_is_edited(kubectl, submit, inputs, workspace, prometheus):
     fields = {
+        "phases": ["sft", "reward", "ppo"],
         "data": data("pairs.jsonl"),
         "files": [{"configMap": "rewards", "folder": "rewards"}],
         # Each phase stays open for long enough to be found and scraped, however fast the machine is.

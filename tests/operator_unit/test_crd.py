@@ -71,4 +71,4 @@ def test_a_union_is_refused():
 
 
 def test_the_example_is_valid_for_a_cluster():
-    assert len(render_objects(load_job(REPOSITORY / "examples" / "cluster.yaml"), OperatorSettings())) == 6
+    assert len(render_objects(load_job(REPOSITORY / "examples" / "cluster.yaml"), OperatorSettings())) == 7

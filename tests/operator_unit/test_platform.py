@@ -93,7 +93,7 @@ def test_kueue_labels_go_on_the_job_and_a_phases_queue_wins():
         job(ppo={"compute": {"queue": "gpu"}}).model_copy(update={"labels": labels}), OperatorSettings()
     )
     queues = [item["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] for item in made[1:]]
-    assert queues == ["cpu", "cpu", "cpu", "gpu"]
+    assert queues == ["cpu", "cpu", "cpu", "gpu", "gpu"]
     assert set(labels) & set(made[-1]["metadata"]["labels"]) == set(labels) - {"argocd/instance"}
     assert not set(labels) & set(made[-1]["spec"]["template"]["metadata"]["labels"])
 

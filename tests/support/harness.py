@@ -154,14 +154,19 @@ def as_only_rank():
         os.environ.update(before)
 
 
-def prepare(base, name="job", **changes):
-    """Runs prepare for BASE_SPEC with `changes` merged over it. A value of None removes a field."""
+def describe(base, name="job", **changes):
+    """BASE_SPEC with `changes` merged over it. A value of None removes a field."""
     spec = parse_spec(merged(BASE_SPEC, changes))
     request = PhaseRequest(
         name=name, phase="prepare", key=prepare_key(spec), spec=spec, base_folder=base, runs_root=base / "runs"
     )
-    request.folder.read_result() or run_phase(request)
     return Run(request)
+
+
+def prepare(base, name="job", **changes):
+    run = describe(base, name, **changes)
+    run.result("prepare") or run_phase(run.prepared)
+    return run
 
 
 def train(base, name="job", **changes):

@@ -1,4 +1,4 @@
-"""KL-regularised reward has one maximiser: reference(y) * exp(reward(y) / beta), normalised. PPO must find it."""
+"""KL-regularised reward has one maximiser: reference(y) * exp(reward(y) / beta), normalised. All must find it."""
 
 import itertools
 
@@ -33,33 +33,59 @@ def total_variation(first, second):
     return float((first - second).abs().sum() / 2)
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["separate critic", "shared trunk"])
-@pytest.mark.parametrize("beta", [0.4, 0.6])
-def test_ppo_reaches_the_known_optimum(tmp_path, beta, shared):
+SCORES = torch.tensor([eval(REWARD, {"ids": ids}) for ids in RESPONSES])
+METHODS = {
+    "separate critic": {"critic": {"learningRate": 3e-3}, "whitenAdvantages": False},
+    "shared trunk": {"critic": {"shared": True, "learningRate": 3e-3}, "whitenAdvantages": False},
+    "rloo": {"advantage": "rloo", "samplesPerPrompt": 16},
+    "grpo": {"advantage": "grpo", "samplesPerPrompt": 16, "kl": {"applyTo": "reward"}},
+}
+
+
+@pytest.fixture
+def task(tmp_path):
     tokenizer = tiny.build_tokenizer(WORDS, special=["<eos>"])
     tiny.write_model(tmp_path / "model", tokenizer=tokenizer, initializer_range=0.08)
-    tiny.write_rows(tmp_path / "prompt.jsonl", [{"prompt": "a b"}])
-    (tmp_path / "reward.py").write_text(
+    return tmp_path
+
+
+def train_and_measure(task, phase, beta, settings):
+    data = {"sources": [{"path": "rows.jsonl"}], "evalFraction": 0, "maxResponseTokens": LONGEST}
+    run = harness.train(task, phases=[phase], data=data, **{phase: {"maxSteps": 400, "learningRate": 3e-3} | settings})
+    reference = distribution(task / "model")
+    optimum = reference * (SCORES / beta).exp()
+    optimum /= optimum.sum()
+    start, end = total_variation(reference, optimum), total_variation(distribution(run.folder(phase).model), optimum)
+    print(f"total variation {start:.3f} -> {end:.4f}")
+    assert start >= 0.3
+    return end
+
+
+@pytest.mark.parametrize(
+    ("method", "beta"), [*((method, 0.4) for method in METHODS), ("separate critic", 0.6), ("shared trunk", 0.6)]
+)
+def test_ppo_reaches_the_known_optimum(task, method, beta):
+    tiny.write_rows(task / "rows.jsonl", [{"prompt": "a b"}])
+    (task / "reward.py").write_text(
         f"def score(completion_ids, **_):\n    return [{REWARD} for ids in completion_ids]\n"
     )
     ppo = {
-        "maxSteps": 400,
         "batchSize": 128,
         "samplesPerPrompt": 128,
-        "learningRate": 3e-3,
         "kl": {"coefficient": beta},
-        "critic": {"shared": shared, "learningRate": 3e-3},
-        "whitenAdvantages": False,
         "rewards": [{"name": "known", "function": "reward.py:score"}],
     }
-    data = {"sources": [{"path": "prompt.jsonl"}], "evalFraction": 0, "maxResponseTokens": LONGEST}
-    run = harness.train(tmp_path, phases=["ppo"], data=data, ppo=ppo)
+    assert train_and_measure(task, "ppo", beta, harness.merged(ppo, METHODS[method])) <= 0.02
 
-    reference = distribution(tmp_path / "model")
-    rewards = torch.tensor([eval(REWARD, {"ids": ids}) for ids in RESPONSES])
-    optimum = reference * (rewards / beta).exp()
-    optimum /= optimum.sum()
-    start, end = total_variation(reference, optimum), total_variation(distribution(run.folder("ppo").model), optimum)
-    print(f"beta {beta}, shared {shared}: total variation {start:.3f} -> {end:.4f}")
-    assert start >= 0.3
-    assert end <= 0.02
+
+def test_dpo_reaches_it_from_bradley_terry_pairs(task):
+    generator, names = torch.Generator().manual_seed(0), ["<eos>", *WORDS]
+    drawn = distribution(task / "model").multinomial(2 * 40_000, replacement=True, generator=generator).view(-1, 2)
+    drawn = drawn[drawn[:, 0] != drawn[:, 1]]
+    first_wins = torch.rand(len(drawn), generator=generator) < (SCORES[drawn[:, 0]] - SCORES[drawn[:, 1]]).sigmoid()
+    texts = [" ".join(names[token] for token in response) for response in RESPONSES]
+    pairs = torch.where(first_wins[:, None], drawn, drawn.flip(1)).tolist()
+    tiny.write_rows(
+        task / "rows.jsonl", ({"prompt": "a b", "chosen": texts[won], "rejected": texts[lost]} for won, lost in pairs)
+    )
+    assert train_and_measure(task, "dpo", 0.4, {"beta": 0.4, "batchSize": 128}) <= 0.05

@@ -38,9 +38,10 @@ def test_a_matching_phase_of_another_job_is_taken_and_stands_alone(base):
 
 
 def sleepy(base, sleeping_rank, **changes):
-    """PPO whose reward never returns on one rank at step 3."""
+    """PPO whose reward never returns on one rank at step 3, and cannot be interrupted."""
     (base / "reward.py").write_text(
-        "import itertools, os, time\ncalls = itertools.count(1)\n"
+        "import itertools, os, signal, time\ncalls = itertools.count(1)\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])\n"
         f"def wait_for_ever(): open({str(base / 'asleep')!r}, 'w'); time.sleep(600)\n"
         "def score(prompts, **_):\n"
         f"    if next(calls) == 3 and os.environ['RANK'] == '{sleeping_rank}': wait_for_ever()\n"

@@ -128,7 +128,8 @@ def test_equal_rewards_give_zero_advantages(base, reward, score):
         ("float('nan')", r"reward recorded gave nan.*for the response '.*' to the prompt '.+'"),
         ("float('-inf')", r"reward recorded gave -inf.*for the response"),
         ("'high'", r"reward recorded gave 'high'"),
-        ("[1.0] * len(ids)", r"not one finite number"),
+        ("[1.0] * 99", r"gave 99 numbers for the response .* which has \d+ tokens"),
+        ("[float('nan')] * len(ids)", r"gave nan, which is not a finite number"),
         ("1 / 0", r"reward recorded raised ZeroDivisionError: division by zero \(line 7\)"),
         ("1.0 for _ in 'xx'", r"must return a list of 8 numbers"),
     ],
@@ -175,7 +176,14 @@ def loaded(monkeypatch):
 
 @pytest.mark.parametrize(
     ("ppo", "policies", "critics"),
-    [({}, 2, 1), ({"lora": {}}, 1, 1), ({"kl": {"coefficient": 0}}, 1, 1), ({"critic": {"shared": True}}, 2, 0)],
+    [
+        ({}, 2, 1),
+        ({"lora": {}}, 1, 1),
+        ({"kl": {"coefficient": 0}}, 1, 1),
+        ({"critic": {"shared": True}}, 2, 0),
+        ({"advantage": "grpo", "samplesPerPrompt": 2}, 2, 0),
+        ({"advantage": "rloo", "samplesPerPrompt": 2, "kl": {"coefficient": 0}}, 1, 0),
+    ],
 )
 def test_only_the_models_that_are_needed_are_loaded(base, loaded, ppo, policies, critics):
     step = ppo_alone(base, maxSteps=1, **ppo).train().metrics("ppo")[0]

@@ -72,8 +72,57 @@ def test_pairs_that_differ_only_past_the_cut_are_dropped_and_counted(base):
 def test_a_token_that_the_model_lacks_costs_only_the_rows_that_use_it(base):
     tiny.build_tokenizer([*tiny.WORDS, "image"]).save_pretrained(base / "model")
     tiny.write_rows(base / "pairs.jsonl", [{"prompt": "a", "response": word} for word in ("film", "image")])
-    dropped = harness.read_lines(harness.prepare(base, phases=["sft"]).folder("prepare").dropped_rows)
+    run = harness.prepare(base, phases=["sft"], data={"maxDroppedFraction": 0.5, "evalFraction": 0})
+    dropped = harness.read_lines(run.folder("prepare").dropped_rows)
     assert [(entry["line"], entry["reason"]) for entry in dropped] == [(2, "the model has no embedding for image")]
+
+
+@pytest.mark.parametrize("flaw", [{"chosen": None}, {"chosen": " "}], ids=["as it is read", "as it is tokenised"])
+def test_a_tenth_of_the_rows_may_be_faulty_and_no_more(base, flaw):
+    rows = harness.read_lines(base / "pairs.jsonl")
+
+    def with_faults(count):
+        tiny.write_rows(base / "pairs.jsonl", [row | flaw for row in rows[:count]] + rows[count:])
+        return harness.prepare(base, f"faults-{count}", phases=["sft", "reward"])
+
+    assert sum(with_faults(8).folder("prepare").read_findings().dropped.values()) == 8
+    with pytest.raises(InvalidData, match=r"9 of 80 rows cannot be used.*pairs\.jsonl, line 1: .*dropped\.jsonl"):
+        with_faults(9)
+    (listing,) = base.glob("runs/faults-9/prepare-*/dropped.jsonl")
+    assert {entry["line"] for entry in harness.read_lines(listing)} == set(range(1, 10))
+
+
+def test_a_column_that_only_the_held_out_source_has_reaches_the_rewards(base):
+    tiny.write_rows(base / "test.jsonl", [{"prompt": "kind day", "answer": "7"}])
+    run = harness.prepare(base, data={"sources": [{"path": "pairs.jsonl"}, {"path": "test.jsonl", "use": ["eval"]}]})
+    assert run.table("ppo", "eval").note(0)["columns"]["answer"] == "7"
+
+
+def test_lengths_are_measured_before_the_cut(base):
+    rows = [{"prompt": "a " * length, "response": "good " * (2 * length)} for length in range(1, 21)]
+    tiny.write_rows(base / "pairs.jsonl", rows)
+    found = harness.prepare(base, phases=["sft"], data={"evalFraction": 0}).folder("prepare").read_findings()
+    prompts, responses = found.uses["sft"].prompt_lengths, found.uses["sft"].response_lengths
+    assert (prompts.median, prompts.percentile_95, prompts.longest, prompts.cut_fraction) == (10, 19, 20, 0.2)
+    assert (responses.median, responses.percentile_95, responses.longest, responses.cut_fraction) == (21, 39, 41, 0.75)
+    assert any("maxResponseTokens: 39 would keep" in warning for warning in found.warnings)
+
+
+def test_a_source_that_feeds_no_listed_phase_is_pointed_out(base):
+    sources = [{"path": "pairs.jsonl"}, {"path": "./pairs.jsonl", "use": ["dpo"]}]
+    found = harness.prepare(base, data={"sources": sources}).folder("prepare").read_findings()
+    assert "./pairs.jsonl is not used: it feeds none of spec.phases." in found.warnings
+
+
+def test_a_file_that_an_earlier_release_pinned_is_still_read(base):
+    first = harness.prepare(base)
+    (stored,) = (listing.parent for listing in first.prepared.run.inputs.glob("*/files.json"))
+    (stored / "0.data").rename(stored / "rows.jsonl")
+    (stored / "files.json").unlink()
+    (base / "pairs.jsonl").unlink()
+    assert (
+        harness.prepare(base, data={"maxPromptTokens": 20}).result("prepare").digests == first.result("prepare").digests
+    )
 
 
 def test_long_prompts_are_dropped_on_request(base):
@@ -146,7 +195,9 @@ def source(path, **fields):
     ("changes", "error", "message"),
     [
         (source("nope.jsonl"), InvalidData, r"spec\.data\.sources\[0\] \(nope\.jsonl\).*does not exist"),
-        (source("model"), InvalidData, "is not a file"),
+        (source("model"), InvalidData, "has no prompt column"),
+        (source("*.csv"), InvalidData, "matches no file"),
+        (source("ftp://127.0.0.1/rows.csv"), InvalidData, "must start with s3://, gs:// or hf://"),
         (source("prompts.jsonl"), InvalidData, r"spec\.phases has sft, but no source feeds it.*has prompt, answer"),
         (source("prompts.jsonl", use=["reward"]), InvalidData, "has use: reward, but holds prompts alone"),
         (source("pairs.jsonl", columns={"prompt": "q"}), InvalidData, r"no column q, which columns\.prompt names"),

@@ -65,6 +65,34 @@ def test_exact_in_16_bits(base, changes):
         assert any(step["skipped_fraction"] for step in run.metrics("ppo")[:2]), "the loss scale should have moved"
 
 
+@pytest.mark.parametrize("advantage", ["grpo", "rloo"])
+def test_dpo_and_the_methods_without_a_critic_resume_exactly(base, advantage):
+    spec = every_option(base, steps=4)
+    ppo = {"advantage": advantage, "critic": None, "lossAverage": "constant", "rewards": spec["ppo"]["rewards"][1:]}
+    spec = harness.merged(spec, {"phases": ["dpo", "ppo"], "dpo": spec["sft"], "ppo": ppo})
+    del spec["dpo"]["trainOnPrompt"]
+    expected, run = harness.train(base, "undisturbed", **spec), harness.prepare(base, **spec)
+    for phase in ("dpo", "ppo"):
+        # DPO's stops fall in its evaluations, in the passes of its reference, and between steps.
+        for attempts in itertools.count(1):
+            if (
+                harness.run_phase(run.request(phase), Tripwire(attempts * (3 if phase == "dpo" else 11))).outcome
+                == Outcome.SUCCEEDED
+            ):
+                break
+        assert attempts > 3
+        assert_identical(run, expected, phase)
+
+
+def test_dpo_resumes_on_another_shape_with_its_reference(base):
+    spec = {"phases": ["dpo"], "dpo": {"maxSteps": 4, "batchSize": 7, "learningRate": 3e-4}}
+    expected, run = harness.train(base, "undisturbed", **spec), harness.prepare(base, **spec, compute={"zeroStage": 3})
+    harness.train_on_ranks([run], ranks=2, stop_after=2)
+    assert run.folder("dpo").checkpoint_steps() == [2]
+    for ours, theirs in zip(run.train().learnt("dpo"), expected.learnt("dpo"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4, rel=1e-4)
+
+
 def test_the_best_model_survives_a_resume(base):
     (base / "fading.py").write_text("def score(completion_ids, **_): return [-ids.count(4) for ids in completion_ids]")
     ppo = {"maxSteps": 40, "learningRate": 4e-3, "guards": {"maxKl": 2}, "kl": {"coefficient": 0.001}}

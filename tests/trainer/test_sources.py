@@ -67,15 +67,11 @@ def test_columns_renames(read):
         pytest.param(b"\n\n", "has no rows", id="empty"),
         pytest.param(GOOD + b'\n{"prompt": "p", ', "line 3 is not valid JSON", id="cut off"),
         pytest.param(b"My data\n" + GOOD, "line 1 is not valid JSON.*'My data'", id="title"),
-        pytest.param(b"[\n" + GOOD + b"]", "line 1 starts a JSON array", id="array"),
+        pytest.param(b"[\n" + GOOD, "ends after row 1, before its array is closed", id="array cut off"),
+        pytest.param(b"[\n" + GOOD + b',\n{"prompt" 1}]', r"row 2 \(line 4\) is not valid JSON", id="in an array"),
+        pytest.param(b'{"data": [' + GOOD + b"]}", "If it holds the rows, save that list alone", id="wrapped"),
         pytest.param(GOOD + b'"text"', "line 2 holds", id="not an object"),
         pytest.param(GOOD.decode().encode("utf-16"), "line 1 is not UTF-8", id="utf-16"),
-        pytest.param(GOOD + b'{"prompt": "p"}', "line 2 has no response column", id="missing"),
-        pytest.param(
-            GOOD + b'{"prompt": "p", "response": null}', "line 2: response must be text, but is null", id="null"
-        ),
-        pytest.param(b'{"prompt": [{"role": "user"}]}', "line 1: prompt must be text", id="messages"),
-        pytest.param(b'{"prompt": "\\ud83d"}', "line 1: prompt holds half of a surrogate pair", id="surrogate"),
         pytest.param(b'{"prompt": "p", "chosen": "c"}', "has no rejected column", id="half a pair"),
         pytest.param(b'{"question": "q", "chosen": "c", "rejected": "r"}', "`columns: {prompt: question}`", id="hint"),
         pytest.param(b'{"prompt": "p", "Prompt": "q"}', "has both prompt and Prompt", id="ambiguous"),
@@ -87,3 +83,22 @@ def test_columns_renames(read):
 def test_a_broken_row_is_named(read, content, message):
     with pytest.raises(InvalidData, match=rf"^spec\.data\.sources\[0\] \(data/rows\.jsonl\).*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("row", "fault"),
+    [
+        (b'{"prompt": "p"}', "it has no response"),
+        (b'{"prompt": "p", "response": null}', "it has no response"),
+        (b'{"prompt": "p", "response": true}', "its response is not text"),
+        (b'{"prompt": "p", "response": NaN}', "a value is not text"),
+        (b'{"prompt": [{"role": "user"}], "response": "r"}', "a message's content is not text"),
+        (b'{"prompt": "\\ud83d", "response": "r"}', "it holds half of a surrogate pair"),
+    ],
+)
+@pytest.mark.parametrize("place", [0, 2], ids=["first", "last"])
+def test_a_faulty_row_costs_only_itself(read, row, fault, place):
+    rows = read(GOOD * place + row + b"\n" + GOOD * (2 - place)).rows
+    assert [(row.line, row.fault) for row in rows] == [
+        (line + 1, fault if line == place else None) for line in range(3)
+    ]

@@ -11,12 +11,15 @@ import recording
 import tiny
 
 TOLERANCE = 1e-4
-PHASES = ("sft", "reward", "ppo")
 EVERYTHING = ["optimizer", "parameters", "frozen"]
 # Weights this small would otherwise stay gathered for good, which those of a real model do not.
 RELEASING = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}}
 ADAPTERS = {"lora": {"rank": 2}}
 REUSING = {"batchSize": 4, "miniBatchSize": 4, "updateEpochs": 2, "samplesPerPrompt": 2, "entropyCoefficient": 0.1}
+PAIRWISE = {"maxSteps": 3, "batchSize": 5, "learningRate": 3e-4}
+# On two ranks, the second of three groups spans both.
+GROUPS = {"batchSize": 9, "samplesPerPrompt": 3, "miniBatchSize": 3, "critic": None}
+GRPO = {**GROUPS, "advantage": "grpo", "lossAverage": "sequence", "upperClipRange": 0.28}
 
 # Batches of 7 and mini-batches of 2 never divide evenly, and leave one of three ranks with nothing.
 COMMON = {
@@ -38,6 +41,12 @@ RECIPES = {
         "sft": ADAPTERS,
         "reward": ADAPTERS,
         "ppo": {**ADAPTERS, "critic": {"shared": True, "warmupSteps": 1}},
+    },
+    "dpo, then grpo": {"phases": ["dpo", "reward", "ppo", "evaluate"], "dpo": PAIRWISE, "ppo": GRPO},
+    "the same with adapters, and rloo": {
+        "phases": ["dpo", "reward", "ppo", "evaluate"],
+        "dpo": PAIRWISE | ADAPTERS,
+        "ppo": {**GROUPS, **ADAPTERS, "advantage": "rloo"},
     },
     "general": {"model": "general"},
     # With one mini-batch, the first update reuses the passes that scored it, unless they exceed microBatchTokens.
@@ -76,6 +85,9 @@ SHAPES = [
     shape("reused", 2, offload=EVERYTHING, gradientCheckpointing=True),
     shape("reused adapters", 1, microBatchTokens=1),
     shape("reused adapters", 2, zeroStage=3),
+    shape("dpo, then grpo", 2, microBatchTokens=20),
+    shape("the same with adapters, and rloo", 2, zeroStage=3),
+    shape("dpo, then grpo", 3, zeroStage=3),
     shape("full", 3, zeroStage=1),
     shape("full", 3, microBatchTokens=20, gradientCheckpointing=True),
     shape("full", 3, zeroStage=3),
@@ -116,8 +128,11 @@ def test_three_steps_agree_with_one_rank(trained, shared_base, item):
     expected, found = trained(shape(item.recipe, 1)), trained(item)
     responses = [recording.rollouts(shared_base, run.prepared.name) for run in (found, expected)]
     assert responses[0] == responses[1]
-    assert len(responses[0]) == 5  # three steps and two evaluations
-    for phase in PHASES:
+    is_judged = "evaluate" in found.prepared.spec.phases
+    assert len(responses[0]) == 5 + 2 * is_judged  # three steps, two evaluations, and the verdict's two sides
+    if is_judged:
+        assert found.result("evaluate").metrics == pytest.approx(expected.result("evaluate").metrics, abs=1e-3)
+    for phase in found.prepared.spec.trained:
         for ours, theirs in zip(found.learnt(phase), expected.learnt(phase), strict=True):
             assert ours == pytest.approx(theirs, abs=TOLERANCE, rel=TOLERANCE), phase
         load = naive.load_classifier if phase == "reward" else naive.load_language_model

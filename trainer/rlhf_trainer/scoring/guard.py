@@ -42,10 +42,11 @@ def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pu
 def _first_to_fail(reward: Reward, share: Sequence[Completion], seconds: float) -> Completion | None:
     """Tries each alone. None if all pass, or if the time ran out on many rather than on one."""
     try:
-        with _time_limit(seconds):
+        with _time_limit(seconds) as check:
             for item in share:
                 started = time.monotonic()
                 reward([item])
+                check()
     except InvalidData:
         return item
     except _TimeIsUp:
@@ -54,7 +55,7 @@ def _first_to_fail(reward: Reward, share: Sequence[Completion], seconds: float) 
 
 
 @contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
+def _time_limit(seconds: float) -> Iterator[Callable[[], None]]:
     """The code stays on the main thread, and SIGALRM stays free: libraries that check answers need both."""
     due: float | None = time.monotonic() + seconds
 
@@ -69,7 +70,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
     timer.start()
     signal.setitimer(signal.ITIMER_PROF, seconds, REPEAT_SECONDS)
     try:
-        yield
+        yield interrupt
         interrupt()  # a bare `except` may have swallowed it
     finally:
         due = None

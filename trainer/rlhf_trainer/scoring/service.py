@@ -56,7 +56,8 @@ class Service:
             retry_after_max=MAX_RETRY_AFTER_SECONDS,
         )
         self._session = requests.Session()
-        self._session.mount(self._url.partition(":")[0], HTTPAdapter(pool_maxsize=term.concurrency, max_retries=retry))
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(pool_maxsize=term.concurrency, max_retries=retry))
 
     def __call__(self, share: Sequence[Completion]) -> list[Any]:
         size, due = self._term.batch_size, time.monotonic() + self._patience

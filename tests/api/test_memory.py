@@ -1,0 +1,80 @@
+"""The estimate's arithmetic, against ZeRO's published figures. benchmarks/memory.py holds it against real peaks."""
+
+from dataclasses import replace
+
+import pytest
+from ruamel.yaml import YAML
+
+from rlhf_api.findings import Findings, ModelShape, UseFindings
+from rlhf_api.manifest import parse_spec
+from rlhf_api.memory import Setup, estimate, smallest_change, with_default_stage
+from rlhf_api.merge import merge
+
+GIB = 2**30
+SHAPE = ModelShape(
+    parameters=7_500_000_000,
+    layers=32,
+    width=4096,
+    vocabulary=128_000,
+    activations=100_000,
+    cached=2048,
+    adaptable={"q_proj": 32 * 8192},
+)
+FINDINGS = Findings(
+    sources=[],
+    uses=dict.fromkeys(("sft", "ppo"), UseFindings(rows=1000, held_out_rows=0)),
+    dropped={},
+    models=dict.fromkeys(("policy", "critic", "reward"), SHAPE),
+)
+
+
+def case(phase, ranks, **fields):
+    spec = parse_spec({"model": "m", "data": {"sources": [{"path": "a"}]}, **fields})
+    return spec, phase, FINDINGS, Setup.of(spec, phase, on_gpu=True, ranks=ranks, weight_bytes=2)
+
+
+@pytest.mark.parametrize(("stage", "gigabytes"), [(0, 120), (1, 31.4), (2, 16.6), (3, 1.9)])
+def test_model_states_are_those_of_the_zero_papers_first_figure(stage, gigabytes):
+    found = estimate(*case("sft", 64, compute={"zeroStage": stage}))
+    gradients = 15 / (64 if stage >= 2 else 1)
+    assert (found.weights + found.optimizer) / 1e9 + gradients == pytest.approx(gigabytes, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("ppo", "models"),
+    [
+        ({}, 4),
+        ({"critic": {"shared": True}}, 3),
+        ({"advantage": "grpo", "samplesPerPrompt": 2, "kl": {"coefficient": 0}}, 2),
+    ],
+)
+def test_ppo_counts_the_models_that_it_loads(ppo, models):
+    assert estimate(*case("ppo", 8, ppo=ppo)).weights == models * 15e9
+
+
+@pytest.mark.parametrize(("phase", "ranks", "gib"), [("sft", 8, 32), ("sft", 1, 24), ("ppo", 8, 80), ("ppo", 1, 80)])
+def test_the_suggested_change_fits_as_written_and_no_part_of_it_is_spare(phase, ranks, gib):
+    def fits(changes):
+        fields = {}
+        for change in changes:
+            path, value = change.split(": ")
+            nested = YAML(typ="safe").load(value)
+            for name in reversed(path.split(".")):
+                nested = {name: nested}
+            fields = merge(fields, nested, "spec")
+        return estimate(*case(phase, ranks, **fields)).fits(gib * GIB)
+
+    changes = smallest_change(*case(phase, ranks), gib * GIB)
+    assert fits(changes)
+    assert not any(fits(set(changes) - {spared}) for spared in changes)
+
+
+def test_nothing_is_suggested_for_a_device_smaller_than_the_weights():
+    assert smallest_change(*case("sft", 8), 8 * GIB) == []
+
+
+def test_an_unset_stage_is_3_only_where_2_would_not_fit():
+    unset, chosen = case("ppo", 32), case("ppo", 32, compute={"zeroStage": 2})
+    assert [with_default_stage(*unset, gib * GIB).stage for gib in (40, 141)] == [3, 2]
+    assert with_default_stage(*chosen, 40 * GIB).stage == 2
+    assert with_default_stage(*unset[:3], replace(unset[3], on_gpu=False), 40 * GIB).stage == 2

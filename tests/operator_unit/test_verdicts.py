@@ -1,0 +1,61 @@
+"""Gates, evaluate and export, as the operator runs them."""
+
+import json
+
+from objects import DIGESTS
+from world import World
+
+OFFERED = DIGESTS | {"data.evaluate": "p"}
+
+
+def after_reward(accuracy, **fields):
+    return (
+        World(**fields)
+        .look()
+        .end("prepare", digests=OFFERED)
+        .end("sft")
+        .end("reward", metrics={"eval_accuracy": accuracy})
+    )
+
+
+def test_a_failed_gate_blocks_holds_and_opens_without_a_new_attempt():
+    world = after_reward(0.6, reward={"minAccuracy": 0.7})
+    assert (world.status.phase, world.status.reason, world.holding()) == ("Failed", "GateFailed", {"Stalled", "Failed"})
+    assert "accuracy is 0.6, below spec.reward.minAccuracy (0.7)" in world.status.message
+    settled = world.status
+    assert world.wait(600).status == settled
+    assert (
+        world.edit(compute={"nodes": 2}, revision="again").end("prepare", digests=OFFERED).status.reason == "GateFailed"
+    )
+    world.edit(reward={"minAccuracy": 0.6})
+    assert [name for name in world.created if "prepare" not in name] == ["demo-sft-1", "demo-reward-1", "demo-ppo-1"]
+
+
+def test_a_gate_set_afterwards_fails_a_finished_job():
+    world = after_reward(0.6).end("ppo").end("evaluate")
+    assert world.status.phase == "Succeeded"
+    assert world.edit(reward={"minAccuracy": 0.7}).status.reason == "GateFailed"
+
+
+def test_export_waits_for_the_win_rate_runs_without_gpus_and_is_retried_alone():
+    fields = {
+        "evaluate": {"minWinRate": 0.6},
+        "export": {"path": "s3://b/{key}"},
+        "compute": {"nodes": 2, "gpusPerNode": 8},
+    }
+    world = after_reward(0.9, **fields).end("ppo").end("evaluate", metrics={"win_rate": 0.55})
+    assert (world.status.reason, world.created[-1]) == ("GateFailed", "demo-evaluate-1")
+    job = world.edit(evaluate={"minWinRate": 0.5}).plan.create[-1]
+    assert (job["metadata"]["name"], job["spec"]["completions"]) == ("demo-export-1", 1)
+    assert "nvidia.com/gpu" not in json.dumps(job["spec"]["template"]["spec"])
+    world.end("export", "Crashed").wait(5).end("export", message="The model is exported to s3://b/k")
+    assert [entry.attempts for entry in world.status.phases] == [1, 1, 1, 1, 1, 2]
+    assert (
+        world.status.message == f"The model is in {world.entry('ppo').output}/model. The model is exported to s3://b/k"
+    )
+
+
+def test_an_unlisted_evaluate_runs_where_ppo_did():
+    world = after_reward(0.9, ppo={"compute": {"gpusPerNode": 4}}).end("ppo")
+    assert world.new_request()["phase"] == "evaluate"
+    assert world.new_pod()["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4}

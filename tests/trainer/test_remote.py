@@ -1,0 +1,157 @@
+"""Data from buckets and the hub, the model to them and to folders, and metrics to Weights & Biases."""
+
+import gzip
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import s3fs
+
+import harness
+import resuming
+import servers
+from rlhf_api.outcomes import InvalidData, InvalidSpec, Outcome, Unreachable
+from rlhf_trainer.phases import export
+
+
+@pytest.fixture(scope="module")
+def s3_variables(tmp_path_factory):
+    with servers.seaweedfs(tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def bucket(s3_variables, monkeypatch):
+    for name, value in s3_variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(export, "WAITS_SECONDS", (0,))
+    return servers.bucket(s3_variables)
+
+
+@pytest.fixture
+def hub(shared_base, monkeypatch):
+    """The client reads its address once, as it is imported, so it is tested in processes of its own."""
+    with servers.http_server(hub := servers.Hub({"pairs.jsonl": (shared_base / "pairs.jsonl").read_bytes()})) as url:
+        for name, value in {"HF_ENDPOINT": url, "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}.items():
+            monkeypatch.setenv(name, value)
+        yield hub
+
+
+def from_source(base, path):
+    return harness.prepare(base, data={"sources": [{"path": path}]}).result("prepare")
+
+
+def exporting(base, path, **fields):
+    return harness.train(base, **{"phases": ["sft"], "export": {"path": path}} | fields)
+
+
+@pytest.mark.parametrize("path", ["whole.jsonl.gz", "parts", "parts/*.jsonl"])
+def test_data_from_s3(shared_base, bucket, path):
+    rows = (shared_base / "pairs.jsonl").read_bytes().splitlines(keepends=True)
+    bucket.pipe({"store/whole.jsonl.gz": gzip.compress(b"".join(rows)), "store/parts/README.md": b"notes"})
+    bucket.pipe({"store/parts/a.jsonl": b"".join(rows[:9]), "store/parts/b.jsonl": b"".join(rows[9:])})
+    assert from_source(shared_base, f"s3://store/{path}").digests == from_source(shared_base, "pairs.jsonl").digests
+
+
+def test_a_missing_object_and_a_wrong_key_are_named(shared_base, bucket, monkeypatch):
+    with pytest.raises(InvalidData, match=r"\(s3://store/absent\.csv\) cannot be read \(FileNotFoundError"):
+        from_source(shared_base, "s3://store/absent.csv")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(InvalidData, match=r"PermissionError.*credentials"):
+        from_source(shared_base, "s3://store/locked.csv")
+
+
+def test_an_upload_that_breaks_off_leaves_no_model_and_is_finished_later(shared_base, bucket, monkeypatch, tmp_path):
+    run, put = exporting(shared_base, "s3://store/models/{key}"), s3fs.S3FileSystem._put_file
+    place, failures = f"store/models/{run.request('sft').key}", [1, 1, 1]
+
+    async def unreliable(system, source, target, **options):
+        if target.endswith("tokenizer.json") and failures and failures.pop():
+            raise ConnectionResetError
+        return await put(system, source, target, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_put_file", unreliable)
+    with pytest.raises(Unreachable, match="cannot be written"):
+        harness.run_phase(run.request("export"))
+    assert (bucket.exists(f"{place}/model.safetensors"), bucket.exists(f"{place}/config.json")) == (True, False)
+    assert harness.run_phase(run.request("export")).message == f"The model is exported to s3://{place}"
+    assert not failures
+    for file in run.folder("sft").model.iterdir():
+        assert bucket.cat(f"{place}/{file.name}") == file.read_bytes()
+
+
+@pytest.mark.parametrize("path", ["s3://store/taken", "taken"])
+def test_another_model_is_never_overwritten(base, bucket, path):
+    first, second = exporting(base, path), exporting(base, path, seed=1)
+    for _ in range(2):  # the same one may be exported again
+        assert harness.run_phase(first.request("export")).outcome == Outcome.SUCCEEDED
+    with pytest.raises(InvalidSpec, match=r"holds other files.*put \{key\} in the path"):
+        harness.run_phase(second.request("export"))
+
+
+def test_a_full_disk_leaves_no_folder(base, monkeypatch):
+    run, copy = exporting(base, "out/model"), shutil.copyfile
+
+    def fill_up(source, target):
+        if target.name == "tokenizer.json":
+            raise OSError(28, "No space left on device")
+        return copy(source, target)
+
+    monkeypatch.setattr(shutil, "copyfile", fill_up)
+    with pytest.raises(Unreachable, match="No space left"):
+        harness.run_phase(run.request("export"))
+    assert list((base / "out").iterdir()) == []
+
+
+def test_the_hub_gives_data_and_takes_a_model_in_one_commit(shared_base, hub):
+    run = exporting(shared_base, "hf://team/model")
+    remote = harness.describe(shared_base, phases=["sft"], data={"sources": [{"path": "hf://datasets/team/rows"}]})
+    assert remote.launch("prepare").finish().digests == run.result("prepare").digests
+
+    hub.files = {"model-00001-of-00002.safetensors": b"stale", "LICENSE": b"kept"}
+    launch = run.launch("export")
+    assert launch.finish().outcome == Outcome.SUCCEEDED, launch.log
+    saved = {file.name: file.read_bytes() for file in run.folder("sft").model.iterdir()}
+    assert {name: content for name, content in hub.files.items() if name != export.MARKER} == saved | {
+        "LICENSE": b"kept"
+    }
+    assert hub.commits == 1
+    assert hub.created[0].get("private") or hub.created[0]["visibility"] == "private"
+
+
+READ_WANDB = """
+import json, sys
+from wandb.proto.wandb_internal_pb2 import Record
+content, place, rows = open(sys.argv[1], "rb").read(), 7, []
+while place + 7 < len(content):  # LevelDB's log: a checksum, a length and a type before each record
+    size = int.from_bytes(content[place + 4 : place + 6], "little")
+    record, place = Record.FromString(content[place + 7 : place + 7 + size]), place + 7 + size
+    if record.HasField("history"):
+        rows.append({"".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item})
+    if record.HasField("run"):
+        run = [record.run.project, record.run.run_id]
+print(json.dumps([run, rows]))
+"""
+
+
+def test_wandb_gets_every_step_under_one_id_across_a_restart(base, monkeypatch):
+    for name, value in {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_BASE_URL": "http://127.0.0.1:1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(base / "wandb"))
+    secret = [{"name": "TOKEN", "value": "not-for-wandb"}]
+    run = harness.prepare(base, phases=["sft"], tracking={"wandb": {"project": "align"}}, env=secret)
+    resuming.stop_after(run, "sft", 2)
+    files = sorted(run.train().folder("sft").path.glob("wandb/offline-run-*/*.wandb"))
+    logs = [json.loads(subprocess.check_output([sys.executable, "-c", READ_WANDB, file])) for file in files]
+    assert len({tuple(identity) for identity, _ in logs}) == 1
+    assert logs[0][0][0] == "align"
+    logged = {row["_step"]: row["sft/loss"] for _, rows in logs for row in rows if "sft/loss" in row}
+    assert logged == {step["step"]: step["loss"] for step in run.metrics("sft")}
+    assert not any(b"not-for-wandb" in file.read_bytes() for file in files)
