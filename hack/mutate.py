@@ -10,7 +10,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # The broadest oracle first, so that most bugs are caught within seconds. The rest of the suite follows.
-TESTS = ["tests/trainer/test_against_plain_loops.py", "tests/trainer/test_ppo.py", "tests/trainer"]
+TESTS = [
+    "tests/trainer/test_against_plain_loops.py",
+    "tests/trainer/test_methods.py",
+    "tests/trainer/test_ppo.py",
+    "tests/trainer",
+]
 
 # The bug: its file, the right code and the wrong code.
 BUGS = {
@@ -49,6 +54,10 @@ BUGS = {
         "self._ranks.size / units if",
         "self._ranks.size / len(terms.loss) if",
     ),
+    "DPO forgets its reference": ("losses.py", "beta * (logprobs - reference_logprobs)", "beta * logprobs"),
+    "RLOO's baseline includes the response itself": ("advantages.py", " * samples / (samples - 1)", ""),
+    "the KL loss leaves out the ratio": ("losses.py", "logprobs) * (logprobs - old_logprobs).exp()", "logprobs)"),
+    "a dense reward is counted twice": ("advantages.py", "scores - sum_by_response(dense, lengths)", "scores"),
     "the critic values the state after each token": ("ppo/update.py", "before_tokens=True", "before_tokens=False"),
 }
 

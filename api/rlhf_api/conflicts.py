@@ -18,6 +18,8 @@ def find_conflicts(spec: Spec) -> list[str]:
         found += [*_ppo_conflicts(spec), *_advantage_conflicts(spec.ppo)]
     for section in spec.reward_sections:
         found += _reward_conflicts(spec, section)
+    if "phases" not in spec.model_fields_set and spec.dpo.model_fields_set:
+        found.append("spec.dpo is set, but dpo runs only where spec.phases lists it; add, say, phases: [sft, dpo]")
     found += _verdict_conflicts(spec)
     return list(dict.fromkeys(found))
 

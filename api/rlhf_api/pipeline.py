@@ -85,6 +85,7 @@ def prepare_key(spec: Spec, stamps: Mapping[str, str] | None = None) -> str:
         "trust_remote_code": spec.trust_remote_code,
         "labels": [[term.label, term.input] for term in terms if term.model],
         "matched": [term.match.column for term in terms if term.match],
+        "own_judges": "evaluate" in spec.reward_sections,
         "no_critic": "ppo" in spec.phases and not spec.ppo.has_critic,
     }
     return _key(

@@ -10,7 +10,7 @@ MIN_SECRET_LENGTH = 8
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|(API)?KEY)(_|$)", re.IGNORECASE)
 # HF_TOKEN_PATH and the like say where a secret is, and that helps to find a mistake.
 _POINTER_NAME = re.compile(r"_(PATH|FILE|DIR|SOCK)$", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@'\"]{1,1024}(?=@)")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]{1,1024}(?=@)")
 
 
 def is_credential(name: str, value: str) -> bool:

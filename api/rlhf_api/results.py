@@ -34,7 +34,11 @@ class Export(PhaseSettings):
             raise ValueError(f"the only placeholder is {KEY_MARK}")
         if not plain.isprintable():
             raise ValueError("holds a control character")
-        if "://" in plain and not re.fullmatch(r"(s3|gs)://[-.\w]+/[^/*?\[][^*?\[]*|hf://[-.\w]+/[-.\w]+", plain):
+        if plain.startswith("~"):
+            raise ValueError("~ is not expanded; write the folder out")
+        if re.match(r"\w+:/", plain) and not re.fullmatch(
+            r"(s3|gs)://[-.\w]+/[^/*?\[][^*?\[]*|hf://[-.\w]+/[-.\w]+", plain
+        ):
             raise ValueError("must be a folder, s3://bucket/folder, gs://bucket/folder or hf://owner/name")
         return path
 

@@ -157,6 +157,8 @@ class PhaseRequest(Record):
     """Where the other nodes find node 0."""
     metrics_port: int | None = None
     """Where rank 0 serves /metrics and /progress; None serves nothing."""
+    inspecting: bool = False
+    """For prepare: the later phases need not be able to run on this machine."""
     reuse_only: bool = False
     """This pod is not sized for training: take the phase from spec.reuseFrom, or fail."""
 

@@ -106,7 +106,7 @@ class Spec(Settings):
     @model_validator(mode="before")
     @classmethod
     def _evaluate_is_certain_once_it_has_settings(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("evaluate") and given.get("phases") is None:
+        if isinstance(given, dict) and given.get("evaluate") and given.get("phases") is None and not given.get("dpo"):
             return given | {"phases": [*DEFAULT_PHASES, "evaluate"]}
         return given
 

@@ -45,7 +45,7 @@ def prepare_job(job: Job, base_folder: Path, output: Path) -> PhaseFolder:
     """`rlhf run` with the same output goes on from it."""
     first, run, variables = _begin(job, base_folder, output, None)
     with lock_run_folder(run) as lock:
-        report = _run_phase(first, run, variables, lock)
+        report = _run_phase(first.model_copy(update={"inspecting": True}), run, variables, lock)
     folder = run.phase("prepare", first.key)
     if report.outcome is not Outcome.SUCCEEDED:
         raise _failure(report, folder)

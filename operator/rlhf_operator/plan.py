@@ -1,5 +1,6 @@
 """Decides afresh, from what exists, what a job needs next. No I/O and no clock."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from itertools import count
@@ -218,7 +219,7 @@ def _success(status: Status, spec: Spec) -> Summary:
     sentences = [f"The model is in {done[spec.final_phase].output}/model"]
     if "export" in done:
         sentences.append(done["export"].message)
-    if "evaluate" in done and "judge_was_trained_on" in done["evaluate"].metrics:
+    with suppress(KeyError, ArithmeticError, ValueError):  # no evaluate, or a pod that reported other figures
         sentences.append(str(Verdict.of(done["evaluate"].metrics)))
     return Summary("Succeeded", Outcome.SUCCEEDED, ". ".join(filter(None, sentences)))
 

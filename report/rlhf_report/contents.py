@@ -114,7 +114,7 @@ class Contents:
             return phase.name, {"": pairs}
         others = sorted(pairs[count:], key=lambda pair: -pair.gain)
         groups = {
-            "Taken at random": pairs[:count],  # prompts are in the order of their hashes
+            "Taken at random": pairs[:count],  # evaluate shuffles its prompts
             "The largest gains": [pair for pair in others[: count // 2] if pair.gain > 0],
             "The largest losses": [pair for pair in others[::-1][: count // 2] if pair.gain < 0],
         }

@@ -8,6 +8,11 @@ from rlhf_api.outcomes import InvalidSpec
 
 # A spec with a hole, a filling that conflicts, one that does not, and the two fields to be named.
 CONFLICTS = {
+    "settings for a DPO that would never run": (
+        "dpo: {beta: 0.2}, phases: %s",
+        ("null", "[dpo]"),
+        ("spec.dpo", "spec.phases"),
+    ),
     "a group of one": (
         "ppo: {advantage: rloo, samplesPerPrompt: %s}",
         (1, 2),

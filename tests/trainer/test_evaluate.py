@@ -95,6 +95,17 @@ def test_a_model_that_has_not_changed_ties_every_time(base):
     assert result.message.startswith("No clear difference.")
 
 
+def test_the_prompts_come_from_every_source(base):
+    tiny.write_rows(
+        base / "more.jsonl",
+        (row | {"prompt": f"kind {row['prompt']}"} for row in harness.read_lines(base / "pairs.jsonl")),
+    )
+    data = {"sources": [{"path": "pairs.jsonl"}, {"path": "more.jsonl"}], "evalFraction": 0.5}
+    evaluate = {"prompts": 20, "rewards": [recording.write_reward(base)]}
+    run = harness.train(base, phases=["sft", "evaluate"], data=data, evaluate=evaluate)
+    assert {sample["prompt"].startswith("kind") for sample in run.samples("evaluate")} == {True, False}
+
+
 def test_with_nothing_to_hold_out_it_is_refused_if_listed_and_left_out_if_not(base):
     tiny.write_pairs(base / "pairs.jsonl", 3)
     assert "data.evaluate" not in harness.prepare(base).result("prepare").digests

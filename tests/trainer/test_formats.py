@@ -129,8 +129,8 @@ def test_folders_and_globs(shared_base, pairs, path):
     assert tokens(shared_base, path) == tokens(shared_base, "pairs.jsonl")
 
 
-# A carriage return in a cell reads as a line feed, and a cell that starts as messages do is read as them.
-CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff{")) | st.sampled_from(AWKWARD)
+# A carriage return in a cell reads as a line feed.
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")) | st.sampled_from(AWKWARD)
 
 
 @given(
@@ -159,10 +159,25 @@ def test_a_damaged_file_never_crashes_the_reader(shared_base, name, start, cut, 
     [
         ("a.csv", 'prompt, response\nhi, "so, so"\n', [("hi", "so, so")]),
         ("a.csv", 'prompt\nwell, then\n"and, so"\n', [("well, then",), ("and, so",)]),
+        ("a.csv", 'prompt\n"Use:\nprompt,response\nand so"\n', [("Use:\nprompt,response\nand so",)]),
+        (
+            "a.csv",
+            'prompt,response\na,"b\n| Instruction | Input | Output |"\n',
+            [("a", "b\n| Instruction | Input | Output |")],
+        ),
+        ("a.csv", 'prompt,response\na,"{""value"": 3}"\n', [("a", '{"value": 3}')]),
         ("a.txt", "one, two\n\nthree\n", [("one, two",), ("three",)]),
         ("a.parquet", arrow(parquet.write_table)([["sum", 7, 1.5]]), [("sum", "7", "1.5")]),
     ],
-    ids=["spaces after commas", "one column", "plain text", "numbers"],
+    ids=[
+        "spaces after commas",
+        "one column",
+        "a header in a cell",
+        "a table in a cell",
+        "JSON in a cell",
+        "plain text",
+        "numbers",
+    ],
 )
 def test_small_cases(tmp_path, name, content, expected):
     assert [(row.prompt, *row.answers) for row in read(tmp_path, name, content)] == expected
@@ -193,6 +208,8 @@ def test_rows_are_known_by_the_line_on_which_they_start(tmp_path):
         pytest.param("a.jsonl.gz", gzip.compress(lines([NAMES] * 9).encode())[:-9], "is damaged", id="cut gzip"),
         pytest.param("a.jsonl", gzip.compress(b"{}"), r"the right ending, such as \.gz", id="unmarked gzip"),
         pytest.param("a.parquet", "version https://git-lfs", "is damaged, or not what its name", id="pointer"),
+        pytest.param("a.json", '{"prompt": {"0": "a"}, "response": {"0": "b"}}', "orient='records'", id="by column"),
+        pytest.param("a.jsonl.zip", b"PK", "Unpack it", id="zip"),
         pytest.param("a.xlsx", b"PK", "Save its sheet as CSV", id="spreadsheet"),
     ],
 )

@@ -69,13 +69,16 @@ DIALOGUE = "user: q\nassistant: a\nuser: r"
         ({"Instruction": "q", "Input": "i", "Output": "a"}, ("q\n\ni", "a")),
         ({"instruction": "r", "output": "c", "history": [["q", "a"]]}, (DIALOGUE, "c")),
         ({"instruction": "q", "chosen": "c", "rejected": "d"}, ("q", "c", "d")),
+        ({"instruction": "r", "output": "c", "history": '[["q", "a"]]'}, (DIALOGUE, "c")),
+        ({"chosen": json.dumps(chat("q", "c")), "rejected": json.dumps(chat("q", "d"))}, ("user: q", "c", "d")),
+        ({"prompt": "q", "response": "a", "chosen": None, "rejected": None}, ("q", "a")),
         # Text stays text, whatever it looks like and whatever stands beside it.
         ({"prompt": transcript("q", ""), "response": "a", "system": "s"}, (transcript("q", ""), "a")),
         (
             {"chosen": transcript("q", "c"), "rejected": transcript("r", "d")},
             "chosen and rejected differ before their last answer",
         ),
-        ({"chosen": transcript("q", ""), "rejected": transcript("q", "d")}, "chosen or rejected is empty"),
+        ({"chosen": transcript("q", ""), "rejected": transcript("q", "d")}, "chosen is empty"),
         (
             {"chosen": chat("q", "c"), "rejected": chat("q")},
             "chosen or rejected does not end with the assistant's turn",
@@ -93,6 +96,28 @@ DIALOGUE = "user: q\nassistant: a\nuser: r"
 )
 def test_layouts(tmp_path, row, expected):
     assert read(tmp_path, row) == expected
+
+
+def test_alpaca_with_a_text_column_is_plain_text_where_that_is_asked_for(base):
+    tiny.write_rows(base / "text.jsonl", [{"instruction": "a", "output": "good", "text": "kind day"}])
+    sources = [{"path": "pairs.jsonl"}, {"path": "text.jsonl", "use": ["pretrain"]}]
+    table = harness.prepare(base, data={"sources": sources}, ppo={"pretrainCoefficient": 1}).table("pretrain")
+    assert tiny.build_tokenizer().decode([token for part in table.segments(0) for token in part]) == "kind day <eos>"
+
+
+def test_a_transcript_is_held_out_by_an_eval_source_that_has_its_prompt_as_text(base):
+    prompts = [row["prompt"] for row in harness.read_lines(base / "pairs.jsonl")]
+    tiny.write_rows(
+        base / "a.jsonl", ({"chosen": transcript(p, "good"), "rejected": transcript(p, "bad")} for p in prompts)
+    )
+    tiny.write_rows(base / "b.jsonl", ({"prompt": transcript(p, "").rstrip()} for p in prompts[:20]))
+    run = harness.prepare(
+        base, phases=["dpo"], data={"sources": [{"path": "a.jsonl"}, {"path": "b.jsonl", "use": ["eval"]}]}
+    )
+    assert len(run.table("dpo")) == 60
+    assert run.folder("prepare").read_findings().sources[0].traits == {
+        "left out, since the eval source has their prompt": 20
+    }
 
 
 def test_columns_names_a_conversation(tmp_path):
@@ -194,7 +219,7 @@ PUBLIC = {
 }
 DROPPED = {
     "hh-rlhf/harmless-base/test.jsonl.gz": {
-        "chosen or rejected is empty": [87, 517, 926, 1104],
+        "chosen is empty": [87, 517, 926, 1104],
         "chosen and rejected differ before their last answer": [1255, 1689, 1951, 1953, 2037],
     }
 }

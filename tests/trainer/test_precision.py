@@ -97,9 +97,13 @@ def test_every_phase_runs_in_fp16(base):
 @pytest.mark.parametrize("sharding", [{}, {"offload": ["frozen"]}, {"offload": ["optimizer", "parameters", "frozen"]}])
 def test_every_phase_learns_on_a_gpu(base, precision, sharding, capsys):
     steps, compute = {"maxSteps": 30, "batchSize": 16}, {"gpusPerNode": 1, "precision": precision, **sharding}
-    run = harness.train(base, data={"evalFraction": 0.2}, compute=compute, sft=steps, reward=steps, ppo=steps)
+    settings = {"phases": ["sft", "dpo", "reward", "ppo", "evaluate"], "dpo": steps | {"learningRate": 1e-4}}
+    run = harness.train(
+        base, data={"evalFraction": 0.2}, compute=compute, sft=steps, reward=steps, ppo=steps, **settings
+    )
+    assert run.result("dpo").metrics["eval_loss"] < run.result("dpo").metrics["eval_loss_before"]
     assert run.result("sft").metrics["eval_loss"] < run.result("sft").metrics["eval_loss_before"]
     assert run.result("reward").metrics["eval_accuracy"] > 0.8
     assert run.metrics("ppo")[0]["kl"] == 0
-    assert run.result("ppo").outcome == Outcome.SUCCEEDED
+    assert run.result("evaluate").outcome == Outcome.SUCCEEDED
     assert " off, so " not in capsys.readouterr().out, "a fast path fell back"

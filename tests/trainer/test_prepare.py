@@ -92,10 +92,28 @@ def test_a_tenth_of_the_rows_may_be_faulty_and_no_more(base, flaw):
     assert {entry["line"] for entry in harness.read_lines(listing)} == set(range(1, 10))
 
 
-def test_a_column_that_only_the_held_out_source_has_reaches_the_rewards(base):
+def test_a_column_that_only_the_eval_source_has_reaches_the_judges_and_leaves_ppo_alone(base):
     tiny.write_rows(base / "test.jsonl", [{"prompt": "kind day", "answer": "7"}])
-    run = harness.prepare(base, data={"sources": [{"path": "pairs.jsonl"}, {"path": "test.jsonl", "use": ["eval"]}]})
-    assert run.table("ppo", "eval").note(0)["columns"]["answer"] == "7"
+    data = {"sources": [{"path": "pairs.jsonl"}, {"path": "test.jsonl", "use": ["eval"]}]}
+    judged = harness.prepare(base, data=data, evaluate={"rewards": [{"name": "a", "match": {"column": "answer"}}]})
+    assert judged.table("evaluate", "eval").note(0)["columns"] == {"answer": "7"}
+    assert judged.request("ppo").key == harness.prepare(base, data=data).request("ppo").key
+
+
+def test_the_tokens_of_the_first_release_have_not_changed(base):
+    """Other digests would train every finished job again the next time that it is prepared."""
+    rows = harness.read_lines(base / "pairs.jsonl")
+    tiny.write_rows(
+        base / "pairs.jsonl", [rows[0] | {"rejected": ""}, rows[1] | {"rejected": rows[1]["chosen"]}, *rows[2:]]
+    )
+    tiny.write_rows(base / "more.jsonl", ({"Prompt": f"so {row['prompt']} " * 4, "n": 1.5} for row in rows[:20]))
+    data = {"sources": [{"path": "pairs.jsonl"}, {"path": "more.jsonl"}], "systemPrompt": "kind"}
+    digests = harness.prepare(base, data=data).result("prepare").digests
+    assert [digests[f"data.{phase}"] for phase in PHASES] == [
+        "d833cc7fd07ec101",
+        "4efadbe9efc0b3ec",
+        "22075530137fc683",
+    ]
 
 
 def test_lengths_are_measured_before_the_cut(base):
@@ -112,6 +130,7 @@ def test_a_source_that_feeds_no_listed_phase_is_pointed_out(base):
     sources = [{"path": "pairs.jsonl"}, {"path": "./pairs.jsonl", "use": ["dpo"]}]
     found = harness.prepare(base, data={"sources": sources}).folder("prepare").read_findings()
     assert "./pairs.jsonl is not used: it feeds none of spec.phases." in found.warnings
+    assert any(warning.startswith("76 prompts are in several sources") for warning in found.warnings)
 
 
 def test_a_file_that_an_earlier_release_pinned_is_still_read(base):

@@ -110,7 +110,7 @@ def test_the_hub_gives_data_and_takes_a_model_in_one_commit(shared_base, hub):
     remote = harness.describe(shared_base, phases=["sft"], data={"sources": [{"path": "hf://datasets/team/rows"}]})
     assert remote.launch("prepare").finish().digests == run.result("prepare").digests
 
-    hub.files = {"model-00001-of-00002.safetensors": b"stale", "LICENSE": b"kept"}
+    hub.files = {"model-00001-of-00002.safetensors": b"stale", export.MARKER: b"{}", "LICENSE": b"kept"}
     launch = run.launch("export")
     assert launch.finish().outcome == Outcome.SUCCEEDED, launch.log
     saved = {file.name: file.read_bytes() for file in run.folder("sft").model.iterdir()}

@@ -19,6 +19,7 @@ from rlhf_trainer.scoring.classifier import Classifier
 from rlhf_trainer.scoring.completion import Completion
 from rlhf_trainer.scoring.guard import guarded
 from rlhf_trainer.scoring.matching import match_reward
+from rlhf_trainer.vigil import Abandoned
 from servers import http_server
 
 
@@ -53,6 +54,14 @@ def test_match(response, column, expected):
     assert match_reward(Match(column="answer", pattern="#### (.+)"))([completion(response, Answer=column)]) == [
         expected
     ]
+
+
+@pytest.mark.parametrize(
+    ("column", "right", "wrong"), [(18.0, "18", "0"), ("1,000", "1000", "000"), (1e-5, "0.00001", "05")]
+)
+def test_a_bare_number_is_the_answer_whatever_the_pattern(column, right, wrong):
+    reward = match_reward(Match(column="answer", pattern=r"\d+(?:\.\d\d+)?"))
+    assert reward([completion(text, answer=None, Answer=column) for text in (right, wrong)]) == [1, 0]
 
 
 def write_classifier(folder, family="distilbert", labels=("bad", "good"), **tokenizer_options):
@@ -132,12 +141,13 @@ def test_all_kinds_add_up_with_their_weights(base):
 def test_a_function_gets_messages_where_the_data_had_them(base):
     tiny.write_rows(base / "pairs.jsonl", [{"prompt": [{"role": "user", "content": "a day"}]}])
     (base / "r.py").write_text(
-        "async def f(prompts, completions, **_):\n"
+        "import asyncio\nloops = set()\nasync def f(prompts, completions, **_):\n"
+        "    loops.add(asyncio.get_running_loop())\n    assert len(loops) == 1\n"
         "    return [len(p[0]['content'] + c[0]['role']) for p, c in zip(prompts, completions)]"
     )
-    assert with_rewards(base, {"name": "f", "function": "r.py:f"}).train().metrics("ppo")[0]["reward"] == len(
-        "a dayassistant"
-    )
+    assert with_rewards(base, {"name": "f", "function": "r.py:f"}, ppo={"maxSteps": 2}).train().metrics("ppo")[1][
+        "reward"
+    ] == len("a dayassistant")
 
 
 @pytest.mark.parametrize(
@@ -169,8 +179,9 @@ def swallow_everything():
         lambda: time.sleep(60),
         lambda: match_reward(Match(column="a", pattern="(a+)+b"))([completion("a" * 60, a="b")]),
         swallow_everything,
+        lambda: [swallow_everything() for _ in range(2)],
     ],
-    ids=["waiting", "in a regular expression", "under a bare except"],
+    ids=["waiting", "in a regular expression", "under a bare except", "waiting again"],
 )
 def test_code_that_hangs_is_stopped_and_its_input_named(hang):
     reward = guarded(
@@ -178,6 +189,14 @@ def test_code_that_hangs_is_stopped_and_its_input_named(hang):
     )
     with pytest.raises(Hung, match=r"reward slow gave no answer within 0\.3 s .* for the response 'bad' to the prompt"):
         reward([completion("fine"), completion("bad"), completion("good")])
+
+
+def test_a_function_that_needs_whole_groups_has_no_one_response_blamed():
+    def reward(share):
+        raise InvalidData("It raised " + ("KeyError" if len(share) > 1 else "ValueError"))
+
+    with pytest.raises(InvalidData, match="KeyError, for 2 responses, of which the first"):
+        guarded(reward, "grouped", 9, 9, lambda: None)([completion("a"), completion("b")])
 
 
 def test_a_failure_on_one_rank_stops_both_and_loses_no_step(base):
@@ -200,10 +219,10 @@ def test_a_failure_on_one_rank_stops_both_and_loses_no_step(base):
 def ask(monkeypatch):
     monkeypatch.setattr(service, "BACKOFF_SECONDS", 0.0)
 
-    def ask(answer, count=1, patience=60, **settings):
+    def ask(answer, count=1, patience=60, go_on=True, **settings):
         with http_server(answer) as url:
             term = RewardTerm.model_validate({"name": "judge", "url": f"{url}/score?key=hidden", **settings})
-            return service.Service(term, "f", patience, lambda: None)([completion(str(n), id=n) for n in range(count)])
+            return service.Service(term, "f", patience, lambda: go_on)([completion(str(n), id=n) for n in range(count)])
 
     return ask
 
@@ -223,9 +242,12 @@ def test_a_url_gets_batches_at_once_with_the_token(ask, monkeypatch):
 
 
 def test_a_url_is_asked_again_no_sooner_than_it_says(ask):
-    answers, times = [(503, b""), (429, b"", {"Retry-After": 1}), (200, {"rewards": [7]})], []
+    answers, times = (
+        [(503, b""), (429, b"", {"Retry-After": 0.5}), (200, b"{", {"Content-Length": 9}), (200, {"rewards": [7]})],
+        [],
+    )
     assert ask(lambda _: times.append(time.monotonic()) or answers.pop(0)) == [7]
-    assert times[2] - times[1] >= 1
+    assert times[2] - times[1] >= 0.5
 
 
 @pytest.mark.parametrize(
@@ -233,7 +255,7 @@ def test_a_url_is_asked_again_no_sooner_than_it_says(ask):
     [
         ((500, b"overloaded"), Unreachable, 3, r"answered 500 \('overloaded'\), after 2 retries"),
         (None, Unreachable, 3, r"gave no answer within 0\.5 s, after 2 retries"),
-        ((401, b""), InvalidData, 1, "answered 401 .*check tokenEnv"),
+        ((401, b"Cannot POST /score?key=hidden"), InvalidData, 1, "answered 401 .*check tokenEnv"),
         ((307, b"", {"Location": "/elsewhere"}), InvalidData, 1, "answered 307"),
         ((200, {"rewards": [1, 2]}), InvalidData, 1, "with 1 entries, but answered"),
         ((200, b"<html>"), InvalidData, 1, "but answered '<html>'"),
@@ -254,6 +276,8 @@ def test_a_url_that_fails_is_never_read_as_zero(ask, answer, error, requests, me
     assert "hidden" not in str(caught.value)
 
 
-def test_a_url_cannot_outlast_the_watchdog(ask):
+def test_a_url_outlasts_neither_the_watchdog_nor_a_request_to_stop(ask):
+    with pytest.raises(Abandoned):
+        ask(lambda _: (429, b"", {"Retry-After": 2}), go_on=False, retries=1)
     with pytest.raises(Unreachable, match=r"had not scored all within 0\.1 s"):
         ask(lambda _: time.sleep(1) or (200, {"rewards": [0]}), patience=0.1)

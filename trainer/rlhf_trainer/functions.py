@@ -6,6 +6,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def call_function(function: Callable[..., Any], name: str, arguments: dict[str, 
     try:
         returned = function(**arguments)
         if inspect.iscoroutine(returned):
-            returned = asyncio.run(returned)
+            returned = _event_loop().run_until_complete(returned)
     except (torch.OutOfMemoryError, MemoryError):
         raise  # no fault of the function's, and worth another try
     except (Exception, SystemExit) as error:
@@ -53,6 +54,12 @@ def call_function(function: Callable[..., Any], name: str, arguments: dict[str, 
     if not isinstance(values, Sequence) or isinstance(values, str) or len(values) != count:
         raise InvalidData(f"The reward {name} must return a list of {count} numbers, but returned {returned!r:.200}.")
     return list(values)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for good: a function's clients and semaphores belong to the loop that first used them."""
+    return asyncio.new_event_loop()
 
 
 def _describe(error: BaseException) -> str:

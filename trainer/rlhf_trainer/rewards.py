@@ -25,6 +25,7 @@ from rlhf_trainer.scoring.matching import match_reward
 from rlhf_trainer.scoring.service import Service
 from rlhf_trainer.scoring.trained import score_exchanges as score_exchanges
 from rlhf_trainer.scoring.trained import trained_reward
+from rlhf_trainer.vigil import Abandoned
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,12 @@ class Rewards:
         def attempt(share: Sequence[Completion]) -> Sequence[Any]:
             try:
                 return _checked(reward, term.name, share)
-            except PhaseError as failure:
+            except (PhaseError, Abandoned) as failure:
                 return [failure] * len(share)
 
         def score(completions: Sequence[Completion]) -> list[Any]:
             scores = self._context.ranks.map_shares(attempt, completions)
-            if failure := next((score for score in scores if isinstance(score, PhaseError)), None):
+            if failure := next((score for score in scores if isinstance(score, Exception)), None):
                 raise failure
             return scores
 

@@ -15,6 +15,8 @@ spec:
     evalFraction: 0.1                # prompts held out for the verdict
     maxPromptTokens: 96              # rlhf inspect says how much these two cut
     maxResponseTokens: 48
+    # distilgpt2 has no chat template. Remove this one for a model that has its own.
+    chatTemplate: "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}"
 
   # The steps are few and the learning rates high, to finish in minutes on a CPU.
   # With a GPU and a larger model, start from the defaults: remove these three sections.

@@ -1,7 +1,10 @@
 """Conversations: reading them from messages or a transcript, and carrying one beside a row's tokens."""
 
+import ast
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -17,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
+_OPENS_MESSAGES = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
@@ -76,6 +80,18 @@ def transcript_turns(text: str) -> list[Turn]:
 def message_turns(messages: Any) -> list[Turn]:
     """From OpenAI's role and content, or ShareGPT's from and value."""
     return [_turn(message) for message in (messages if isinstance(messages, list) else [messages])]
+
+
+def parsed(value: Any) -> Any:
+    """Text that spells out messages, as JSON or as pandas prints them, becomes those. Anything else stays as it is."""
+    if isinstance(value, str) and _OPENS_MESSAGES.match(value):
+        # numpy prints no commas between a list's items.
+        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, Unusable):
+                messages = json.loads(json.dumps(parse(value)))
+                _turn(messages[0] if isinstance(messages, list) else messages)
+                return messages
+    return value
 
 
 def merged(turns: Iterable[Turn]) -> list[Turn]:

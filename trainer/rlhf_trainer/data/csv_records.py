@@ -1,18 +1,15 @@
 """Tables as spreadsheets save them. Every cell is text: NA, 007 and 1.50 stay as they are."""
 
-import ast
 import csv
-import json
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 from rlhf_api.data_files import format_suffix
 from rlhf_api.outcomes import InvalidData
+from rlhf_trainer.data.conversation import parsed
 from rlhf_trainer.data.records import MAX_ROW_BYTES, DataFile, Record, check_depth, text_lines, too_long
 
 HEADER_WITHIN_LINES = 30
@@ -20,7 +17,6 @@ HEADER_WITHIN_LINES = 30
 _SEPARATORS = ",;\t|"
 # In a table of one column, a comma is part of the text. `text_lines` lets no such character through.
 _NO_SEPARATOR = "\0"
-_MESSAGES = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -53,10 +49,7 @@ def csv_records(file: DataFile, known_names: Collection[str]) -> Iterator[Record
         # Also under a nameless last column, which a separator at the end of each line makes.
         spilt = any(cell.strip() for cell in cells[max(index for index, name in enumerate(names) if name) + 1 :])
         fault = f"it has more cells than the header; quote text that holds {header.separator!r}" if spilt else None
-        try:
-            fields = {name: _value(cell) for name, cell in zip(names, cells, strict=False) if name}
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            fields, fault = dict.fromkeys(names, ""), "a cell starts as a list of messages, but is not valid JSON"
+        fields = {name: parsed(cell) for name, cell in zip(names, cells, strict=False) if name}
         check_depth(fields, f"{file.label}, line {line}")
         yield Record("line", line, fields, fault=fault)
 
@@ -75,10 +68,22 @@ def _find_header(lines: list[str], known_names: Collection[str], suffix: str) ->
     def known(header: _Header) -> int:
         return len({cell.strip(' "').lower() for cell in header.cells} & set(known_names))
 
-    if best := max(map(known, candidates), default=0):
-        return next(header for header in candidates if known(header) == best)
+    best = None
+    for header in candidates:
+        if known(header) > (known(best) if best else 0) and not (best and _is_in_a_cell(header.index, best, lines)):
+            best = header
+    if best:
+        return best
     short = [header for header in candidates if max(map(len, header.cells)) <= 40] or candidates
     return max(short, key=lambda header: sum(map(bool, header.cells)), default=None)
+
+
+def _is_in_a_cell(index: int, header: _Header, lines: list[str]) -> bool:
+    """Whether that line goes on with a quoted cell of the table that `header` would open."""
+    reader = csv.reader(lines[header.index :], delimiter=header.separator, skipinitialspace=header.is_spaced)
+    with suppress(csv.Error):
+        return index not in [header.index, *(header.index + reader.line_num for _ in reader)]
+    return False
 
 
 def _rows(file: DataFile, lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
@@ -102,13 +107,3 @@ def _rows(file: DataFile, lines: Iterable[str], header: _Header) -> Iterator[tup
             f"{file.label}, line {start} has a stray or unclosed quotation mark ({error}). "
             'A cell that starts with " must end with one, and have each " inside it doubled.'
         ) from None
-
-
-def _value(cell: str) -> Any:
-    """A conversation in a cell is written as JSON, or by pandas as Python prints it."""
-    if not _MESSAGES.match(cell):
-        return cell
-    with suppress(ValueError):
-        return json.loads(cell)
-    # numpy prints no commas between a list's items.
-    return json.loads(json.dumps(ast.literal_eval(cell.replace("}\n {", "}, {"))))

@@ -50,8 +50,8 @@ def _demonstration(row: Row, codec: Codec, settings: Data) -> Segments:
 
 
 def _pair(row: Row, codec: Codec, settings: Data) -> Segments:
-    if not all(answer.strip() for answer in row.answers):
-        raise Unusable("chosen or rejected is empty")
+    if not row.answers[0].strip():
+        raise Unusable("chosen is empty")
     if row.answers[0] == row.answers[1]:
         raise Unusable("chosen and rejected are the same")
     chosen, rejected = (codec.response(codec.lead(row.prompt) + answer) for answer in row.answers)

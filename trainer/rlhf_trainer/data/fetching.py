@@ -71,7 +71,10 @@ def remote_failure(error: Exception, what: str, lasting: type[PhaseError]) -> Ph
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
     refused = isinstance(error, FileNotFoundError | PermissionError | ValueError) or status in (400, 401, 403, 404)
     if refused or "Credentials" in type(error).__name__:
-        return lasting(f"{what} ({cause}). Check the path, and the credentials in spec.env or spec.envFrom.")
+        return lasting(
+            f"{what} ({cause}). Check the path, and the credentials in spec.env or spec.envFrom. "
+            "On a cluster, a new spec.revision then tries again."
+        )
     return Unreachable(f"{what} ({cause}). Check that the service is up and can be reached.")
 
 

@@ -18,6 +18,7 @@ from rlhf_trainer.data.records import MAX_ROW_BYTES, DataFile, Record, check_dep
 ARROW_BATCH_ROWS = 256
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".zst")
 _JSON_START = re.compile(r'\s*\{\s*"')
 
 
@@ -25,6 +26,8 @@ def read_records(file: DataFile, known_names: Collection[str]) -> Iterator[Recor
     suffix = format_suffix(file.name)
     if suffix in _SPREADSHEETS:
         raise InvalidData(f"{file.label} is a spreadsheet. Save its sheet as CSV UTF-8, and name that file.")
+    if suffix in _ARCHIVES:
+        raise InvalidData(f"{file.label} is packed in a way that is not read. Unpack it, and name what it holds.")
     try:
         if suffix in (".parquet", ".arrow", ".feather"):
             yield from _arrow_records(file)
@@ -54,9 +57,8 @@ def _text_records(file: DataFile) -> Iterator[Record]:
 def _arrow_records(file: DataFile) -> Iterator[Record]:
     import pyarrow as pa  # slow to import, and most files have no use for it
 
-    compression = fsspec.utils.infer_compression(file.name.lower())
     try:
-        with fsspec.filesystem("file").open(file.path, "rb", compression=compression) as source:
+        with fsspec.filesystem("file").open(file.path, "rb", compression=file.compression) as source:
             rows = (row for batch in _batches(source, format_suffix(file.name)) for row in batch.to_pylist())
             for number, row in enumerate(rows, start=1):
                 where = f"{file.label}, row {number}"

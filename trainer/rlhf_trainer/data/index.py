@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rlhf_trainer.data.conversation import opening, shown
+from rlhf_trainer.data.conversation import is_transcript, opening, shown, transcript_turns
 from rlhf_trainer.data.sources import Row
 
 _SCHEMA = """
@@ -32,8 +32,9 @@ class Selection:
 class RowIndex:
     """Prompts are in an order that depends on the seed and their text, not on where they stand in the file."""
 
-    def __init__(self, sources: Iterable[Iterable[Row]], seed: int) -> None:
-        self._seed = seed
+    def __init__(self, sources: Iterable[Iterable[Row]], seed: int, with_transcripts: bool = False) -> None:
+        """`with_transcripts`: a prompt that is a transcript's text counts as the conversation that it spells out."""
+        self._seed, self._with_transcripts = seed, with_transcripts
         self._database = sqlite3.connect("")  # a file in the temporary folder, gone once it is closed
         self._database.executescript(_SCHEMA)
         self.column_names: list[set[str]] = []  # of each source
@@ -57,8 +58,15 @@ class RowIndex:
     def count_distinct(self, source: int, what: Literal["prompt", "content"]) -> int:
         return self._count(f"SELECT DISTINCT {what} FROM rows WHERE source = ?", source)
 
-    def count_rows(self, source: int) -> int:
-        return self._count("SELECT 1 FROM rows WHERE source = ?", source)
+    def count_rows(self, source: int, held_out_only: bool = False) -> int:
+        return self._count(
+            "SELECT 1 FROM rows WHERE source = ? AND (NOT ? OR prompt IN held_out)", source, held_out_only
+        )
+
+    def count_shared_prompts(self) -> int:
+        """Those that are trained on from several sources."""
+        query = "SELECT 1 FROM rows WHERE prompt NOT IN held_out GROUP BY prompt HAVING min(source) < max(source)"
+        return self._count(query) if len(self.column_names) > 1 else 0
 
     def rows(self, selections: Iterable[Selection]) -> Iterator[Row]:
         query = f"""SELECT fields FROM rows WHERE source = ?1 AND prompt IN ({_PROMPTS} LIMIT ?3 OFFSET ?4)
@@ -98,7 +106,10 @@ class RowIndex:
                 continue
             self.column_names[source].update(row.columns)
             # Rows without a prompt have nothing in common, and must not all land on one side.
-            identity = opening(row.prompt).strip() or "\0".join(row.answers)
+            prompt = opening(row.prompt)
+            if self._with_transcripts and is_transcript(prompt):
+                prompt = transcript_turns(prompt)[0][1]
+            identity = prompt.strip() or "\0".join(row.answers)
             content = hashlib.sha256("\0".join((shown(row.prompt), *row.answers)).encode()).digest()[:12]
             fields = pickle.dumps((row.file, row.line, row.prompt, row.answers, row.columns, row.unit))
             yield source, hashlib.sha256(f"{self._seed}\0{identity}".encode()).digest(), content, fields

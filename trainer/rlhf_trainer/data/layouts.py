@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from rlhf_trainer.data.conversation import (
     is_transcript,
     merged,
     message_turns,
+    parsed,
     transcript_turns,
 )
 from rlhf_trainer.data.records import Record, Unusable
@@ -102,8 +104,8 @@ def find_columns(names: Collection[str], columns: Columns, where: str) -> Found:
     return found
 
 
-def recognise(record: Record, columns: Columns, where: str, for_sft: bool) -> Layout:
-    """Beside a prompt column, messages are read only `for_sft`, or where `columns` names them."""
+def recognise(record: Record, columns: Columns, where: str, purpose: Use | None) -> Layout:
+    """Where a row could be read in two ways, `columns` decides, and then the source's `purpose`."""
     fields = record.fields
     found = find_columns(fields, columns, where)
     for role, name in columns.model_dump(exclude_none=True).items():
@@ -111,11 +113,19 @@ def recognise(record: Record, columns: Columns, where: str, for_sft: bool) -> La
             raise InvalidData(
                 f"{where} has no column {name}, which columns.{role} names. Its columns are {list_names(fields)}."
             )
+    if "response" in found and all(fields.get(found.get(role, "")) is None for role in ("chosen", "rejected")):
+        found = {role: name for role, name in found.items() if role not in ("chosen", "rejected")}
     answers = 2 if found.keys() & {"chosen", "rejected"} else int("response" in found)
+    if "text" in found and "prompt" not in found and (columns.text or purpose == "pretrain"):
+        return TEXT
     lead = next((role for role in _LAYOUTS if role in found), None)
     has_messages = "messages" in found and _is_dialogue(fields[found["messages"]])
-    if columns.messages or (has_messages and for_sft and not answers and not columns.prompt):
+    if columns.messages or (has_messages and purpose == "sft" and not answers and not columns.prompt):
         lead = "messages"
+    if _is_by_column(fields):
+        raise InvalidData(
+            f"{where} holds whole columns, not a row. Save one object for each row; in pandas, with orient='records'."
+        )
     spare = [name for name in fields if name not in found.values() or name == found.get("input")]
     if lead == "messages" and not answers and _has_answer(fields[found["messages"]]):
         layout = CONVERSATIONS
@@ -149,13 +159,22 @@ def _fix(role: str, spare: list[str], fields: dict[str, Any]) -> str:
     return "Add it."
 
 
+def _is_by_column(fields: dict[str, Any]) -> bool:
+    def is_column(value: Any) -> bool:
+        if isinstance(value, dict):
+            return bool(value) and all(key.isdecimal() for key in value)
+        return isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+
+    return len(fields) > 1 and all(map(is_column, fields.values()))
+
+
 def _is_dialogue(value: Any) -> bool:
-    return isinstance(value, list) or is_transcript(value)
+    return isinstance(parsed(value), list) or is_transcript(value)
 
 
 def _has_answer(value: Any) -> bool:
     try:
-        return _turns(value, "user")[-1][0] == "assistant"
+        return _turns(parsed(value), "user")[-1][0] == "assistant"
     except (Unusable, IndexError):
         return True  # the row is dropped either way
 
@@ -171,7 +190,8 @@ def read_row(record: Record, layout: Layout, found: Found) -> tuple[Prompt, tupl
             raise Unusable(f"its {role} is not text")
         if isinstance(given, int | float):  # as written: 1.50 is not 1.5
             return json.loads(record.json, parse_int=str, parse_float=str)[found[role]] if record.json else str(given)
-        return given
+        # These hold no plain text, so JSON in a string is meant as JSON.
+        return parsed(given) if role == "messages" or layout is IMPLICIT_PAIRS else given
 
     lead, *sides = map(value, layout.roles)
     if not all(isinstance(part, str | list | dict) for part in (lead, *sides)):
@@ -203,6 +223,9 @@ def _turns(value: Any, role: str) -> list[Turn]:
 
 def _instruction(instruction: Any, value: Callable[[str], Any]) -> str | list[dict[str, Any]]:
     detail, history = value("input") or "", value("history") or []
+    if isinstance(history, str):
+        with suppress(ValueError, RecursionError):
+            history = json.loads(history)
     if not isinstance(instruction, str) or not isinstance(detail, str):
         raise Unusable("its instruction or input is not text")
     text = f"{instruction}\n\n{detail}" if detail.strip() else instruction
@@ -228,8 +251,8 @@ def _from_dialogues(sides: list[list[Turn]], answers: int, transcript: bool) -> 
         raise Unusable("chosen or rejected does not end with the assistant's turn")
     if answers == 2 and sides[0][:-1] != sides[1][:-1]:
         raise Unusable("chosen and rejected differ before their last answer")
-    if answers == 2 and not all(side[-1][1].strip() for side in sides):
-        raise Unusable("chosen or rejected is empty")
+    if answers == 2 and not sides[0][-1][1].strip():
+        raise Unusable("chosen is empty")
     turns, *others = map(merged, sides)
     spoke_twice = len(turns) < len(sides[0])
     # What follows the last answer teaches nothing, and a prompt alone must end with the user.

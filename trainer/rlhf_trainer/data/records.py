@@ -7,6 +7,7 @@ from typing import Any
 
 import fsspec
 
+from rlhf_api.data_files import COMPRESSIONS
 from rlhf_api.outcomes import InvalidData
 
 MAX_ROW_BYTES = 4 * 2**20
@@ -22,6 +23,11 @@ class DataFile:
     path: Path  # our copy
     name: str  # as the user knows it; its suffix gives the format
     label: str  # how messages name it
+
+    @property
+    def compression(self) -> str | None:
+        name = self.name.lower()
+        return fsspec.utils.infer_compression(name) if name.endswith(COMPRESSIONS) else None
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,7 @@ def check_depth(fields: dict[str, Any], where: str) -> None:
 
 def text_lines(file: DataFile) -> Iterator[str]:
     """Each ends in a line feed, whatever the file has. One past the size limit comes in pieces."""
-    compression = fsspec.utils.infer_compression(file.name.lower())
-    options = {"compression": compression, "encoding": "utf-8-sig", "errors": "surrogateescape"}
+    options = {"compression": file.compression, "encoding": "utf-8-sig", "errors": "surrogateescape"}
     line = 1
     with fsspec.filesystem("file").open(file.path, "rt", **options) as text:
         while piece := text.readline(MAX_ROW_BYTES + 1):

@@ -1,7 +1,7 @@
 """What prepare has to say of each source, and what a user should look at before training on them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rlhf_api.findings import SourceFindings, UseFindings
@@ -22,6 +22,9 @@ def source_findings(
     spec: Spec, number: int, source: SourceRows, files: Mapping[str, Path], tally: SourceTally, index: RowIndex
 ) -> SourceFindings:
     declared, repeated = spec.data.sources[number], index.count_rows(number) - index.count_distinct(number, "content")
+    traits = {**tally.traits, "repeated": repeated}
+    if declared.use != ["eval"] and any(other.use == ["eval"] for other in spec.data.sources):
+        traits["left out, since the eval source has their prompt"] = index.count_rows(number, held_out_only=True)
     return SourceFindings(
         path=without_credentials(declared.path),
         layout=source.layout.description,
@@ -29,9 +32,24 @@ def source_findings(
         rows=tally.rows,
         prompts=index.count_distinct(number, "prompt"),
         feeds=["eval"] if declared.use == ["eval"] else list(map(str, uses_of(spec, declared, source))),
-        traits={**tally.traits, **({"repeated": repeated} if repeated else {})},
+        traits={name: count for name, count in traits.items() if count},
         longer_wins=tally.longer_wins.share,
     )
+
+
+def source_warnings(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) -> Iterator[str]:
+    matched = {term.match.column for term in spec.ppo.rewards if term.match and "ppo" in spec.phases}
+    for declared, source, columns in zip(spec.data.sources, sources, index.column_names, strict=True):
+        names = {name.strip().lower() for name in columns}
+        if "ppo" in uses_of(spec, declared, source):
+            for column in sorted(column for column in matched if column.strip().lower() not in names):
+                yield f"{source.label} has no {column} column, so the match reward does not apply to its rows."
+        if source.layout.roles[0] == "prompt" and (unread := names & {"system", "history"}):
+            yield f"{source.label} has a {min(unread)} column, which is not read beside a prompt. Give it as messages."
+        if source.layout.answers == 1 and "label" in names:
+            yield f"{source.label} has a label column, which is not read: SFT imitates every response."
+    if len(spec.trained) > 1 and not spec.data.share_rows and (shared := index.count_shared_prompts()):
+        yield f"{shared:,} prompts are in several sources. Each source is cut apart, so two phases may share them."
 
 
 def find_warnings(

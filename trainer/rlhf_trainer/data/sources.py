@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rlhf_api.data import Columns
+from rlhf_api.data import Columns, Use
 from rlhf_api.outcomes import InvalidData
 from rlhf_trainer.data.conversation import Prompt, shown
 from rlhf_trainer.data.formats import read_records
@@ -50,10 +50,10 @@ def read_source(file: Path, field: str, shown_path: str, columns: Columns) -> So
 
 
 def read_files(
-    files: Mapping[str, Path], field: str, shown_path: str, columns: Columns, for_sft: bool = True
+    files: Mapping[str, Path], field: str, shown_path: str, columns: Columns, purpose: Use | None = "sft"
 ) -> SourceRows:
     label = f"spec.{field} ({shown_path})"
-    opened = (_open(DataFile(path, name, f"spec.{field} ({name})"), columns, for_sft) for name, path in files.items())
+    opened = (_open(DataFile(path, name, f"spec.{field} ({name})"), columns, purpose) for name, path in files.items())
     sources = filter(None, opened)
     if (first := next(sources, None)) is None:
         raise InvalidData(f"{label} has no rows.")
@@ -70,21 +70,21 @@ def read_files(
     return SourceRows(label, first.layout, first.column_names, rows())
 
 
-def _open(file: DataFile, columns: Columns, for_sft: bool) -> SourceRows | None:
+def _open(file: DataFile, columns: Columns, purpose: Use | None) -> SourceRows | None:
     records = read_records(file, known_names(columns))
     if not (deciding := list(islice(records, DECIDING_RECORDS))):
         return None
-    layout, example = _commonest_layout(deciding, file, columns, for_sft)
+    layout, example = _commonest_layout(deciding, file, columns, purpose)
     return SourceRows(file.label, layout, list(example.fields), _rows(chain(deciding, records), file, layout, columns))
 
 
 def _commonest_layout(
-    records: Sequence[Record], file: DataFile, columns: Columns, for_sft: bool
+    records: Sequence[Record], file: DataFile, columns: Columns, purpose: Use | None
 ) -> tuple[Layout, Record]:
     layouts, errors = [], []
     for record in records:
         try:
-            layouts.append((recognise(record, columns, _where(file, record), for_sft), record))
+            layouts.append((recognise(record, columns, _where(file, record), purpose), record))
         except InvalidData as error:
             errors.append(error)
     if len(errors) > len(layouts):

@@ -20,7 +20,7 @@ class Split:
 def split_rows(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) -> dict[Use, Split]:
     """A split for each listed phase, and for the pretraining mix if PPO has one.
 
-    evaluate answers PPO's held-out prompts. Without PPO it gets a split of its own, called eval.
+    evaluate answers PPO's held-out prompts. Without PPO, or with judges of its own, it gets a split called eval.
     """
     splits: dict[Use, Split] = {use: Split() for use in _wanted(spec)}
     declared = spec.data.sources
@@ -46,14 +46,21 @@ def split_rows(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) -> di
     for use, split in splits.items():
         if not any(selection.count for selection in split.train):
             raise InvalidData(_why_empty(use, sources, uses))
-    if "evaluate" in spec.phases and "ppo" not in spec.phases:
-        splits["eval"] = Split(held_out=unseen)
+    if "evaluate" in spec.phases and ("ppo" not in spec.phases or spec.evaluate.rewards):
+        splits["eval"] = Split(held_out=splits["ppo"].held_out if "ppo" in splits else unseen)
     return splits
 
 
 def _wanted(spec: Spec) -> list[Use]:
     mixes_text = "ppo" in spec.phases and spec.ppo.pretrain_coefficient
     return [*spec.trained, "pretrain"] if mixes_text else [*spec.trained]
+
+
+def purpose_of(spec: Spec, source: Source) -> Use | None:
+    """What a source is plainly for. One with both a prompt and messages gives PPO its prompts, unless that is SFT."""
+    if source.use:
+        return "pretrain" if source.use == ["pretrain"] else "sft" if "sft" in source.use else None
+    return "sft" if "sft" in spec.phases and ("ppo" not in spec.phases or len(spec.data.sources) == 1) else None
 
 
 def uses_of(spec: Spec, source: Source, rows: SourceRows) -> list[Use]:

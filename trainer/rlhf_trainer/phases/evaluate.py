@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from rlhf_api.metrics import REWARD_COMPONENT_PREFIX
-from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.outcomes import InvalidData, Outcome, Report
 from rlhf_api.pipeline import EVALUATION_DATA, rewards_by_content
 from rlhf_api.runs import Sample
 from rlhf_api.verdict import Verdict
@@ -24,7 +24,7 @@ from rlhf_trainer.fence import Fence
 from rlhf_trainer.models.loading import load_policy
 from rlhf_trainer.rewards import Completion, Rewards, Scores
 from rlhf_trainer.rollout.actor import Sampler
-from rlhf_trainer.schedule import Stream, seed_global_streams
+from rlhf_trainer.schedule import Stream, random_stream, seed_global_streams
 
 SIDES = ("before", "after")
 
@@ -47,7 +47,9 @@ def evaluate(context: Context) -> Report:
 
 def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
     spec, table = context.spec, Table(context.input(EVALUATION_DATA), "eval")
-    rows, final = table.distinct_prompts(spec.evaluate.prompts), context.model_of(spec.final_phase)
+    # Shuffled, since the table has one source after another.
+    shuffled = random_stream(spec.seed, Stream.VERDICT, 1).permutation(table.distinct_prompts(len(table)))
+    rows, final = shuffled[: spec.evaluate.prompts].tolist(), context.model_of(spec.final_phase)
     prompts, codec = [table.segments(row)[0] for row in rows], Codec(final, spec.data)
     temperature = spec.evaluate.temperature or (spec.ppo.temperature if "ppo" in spec.phases else 1.0)
     # One model at a time. Both draw the same random numbers, so an answer differs only where the models do.
@@ -65,6 +67,11 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
         seed_global_streams(spec.seed, step, context.ranks.rank)
         completions = [Completion.of(item, note, codec) for item, note in zip(answers[side], notes, strict=True)]
         scores[side] = judges.score(completions)
+        if not scores[side].means:
+            raise InvalidData(
+                f"None of spec.{spec.judges_section}.rewards applies to any held-out prompt, so there can be no "
+                "verdict. Check that the held-out rows have the columns that they read."
+            )
         samples += [
             Sample(step=step, prompt=note["prompt"], response=item.text, reward=reward)
             for item, note, reward in zip(completions, notes, scores[side].totals.tolist(), strict=True)

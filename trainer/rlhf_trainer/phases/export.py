@@ -42,7 +42,7 @@ def export(request: PhaseRequest) -> Report:
         if "://" in target:
             _with_retries(lambda: (_to_hub if target.startswith("hf:") else _to_bucket)(files, target), target)
         else:
-            _to_folder(files, Path(target := str(request.base_folder / target)))
+            _to_folder(files, Path(target := str((request.base_folder / target).resolve())))
         size = sum(file.stat().st_size for file in files.values())
     report = request.report(Outcome.SUCCEEDED, f"The model is exported to {target}")
     report = report.model_copy(update={"metrics": {"bytes": size}, "seconds": time.monotonic() - started})
@@ -102,8 +102,13 @@ def _to_hub(files: Files, target: str) -> None:
     """One commit, which appears whole or not at all. The repository's history keeps any earlier model."""
     hub, repository = HfApi(), target.removeprefix("hf://")
     hub.create_repo(repository, private=True, exist_ok=True)
-    weights = (name for name in hub.list_repo_files(repository) if ".safetensors" in name and "/" not in name)
-    changes: list[Any] = [CommitOperationDelete(name) for name in weights if name not in files]
+    present = hub.list_repo_files(repository)
+    if CONFIG in present and MARKER not in present:
+        raise InvalidSpec(
+            f"spec.export.path: {target} holds a model that no job has exported. Name another repository."
+        )
+    stale = (name for name in present if (".safetensors" in name or name.endswith(".jinja")) and "/" not in name)
+    changes: list[Any] = [CommitOperationDelete(name) for name in stale if name not in files]
     changes += [CommitOperationAdd(name, file) for name, file in files.items()]
     hub.create_commit(repository, changes, commit_message="Export from rlhf-operator")
 
@@ -123,6 +128,6 @@ def _holds_this_model(system: Any, folder: str, files: Files) -> bool:
     if names - {""}:
         raise InvalidSpec(
             f"spec.export.path: {folder} holds other files, and nothing is ever overwritten. "
-            f"Remove them, name another place, or put {KEY_MARK} in the path. Nothing will be trained again."
+            f"Name another place, or put {KEY_MARK} in the path. If you remove them, set a new spec.revision."
         )
     return False

@@ -18,9 +18,10 @@ from rlhf_trainer.data.drops import all_dropped, refuse_many_faults
 from rlhf_trainer.data.encode import PastLimit, Segments, Unusable, encode_row, examples_of
 from rlhf_trainer.data.fetching import stored_files
 from rlhf_trainer.data.index import RowIndex, Selection
-from rlhf_trainer.data.review import find_warnings, source_findings
+from rlhf_trainer.data.layouts import IMPLICIT_PAIRS
+from rlhf_trainer.data.review import find_warnings, source_findings, source_warnings
 from rlhf_trainer.data.sources import Row, read_files
-from rlhf_trainer.data.split import Split, split_rows
+from rlhf_trainer.data.split import Split, purpose_of, split_rows
 from rlhf_trainer.data.store import InputStore
 from rlhf_trainer.data.tables import write_table
 from rlhf_trainer.data.tally import SourceTally, UseTally
@@ -39,26 +40,26 @@ def prepare(request: PhaseRequest) -> Report:
     check_tracking(spec)
     for phase in spec.phases:
         check_overrides(spec, phase)
-        if request.namespace is None:  # on a cluster, the phases run on other nodes than this
+        if request.namespace is None and not request.inspecting:  # else the phases run on another machine
             check_device(request, phase)
 
     # Data first: a broken row should not wait for a model to download.
     items = [item for item in inputs(spec) if item.kind == "data"]
     files = [stored_files(store.fetch(item), item.reference) for item in items]
     sources = [
-        read_files(copies, item.field, item.reference, source.columns, "sft" in (source.use or spec.phases))
+        read_files(copies, item.field, item.reference, source.columns, purpose_of(spec, source))
         for item, copies, source in zip(items, files, spec.data.sources, strict=True)
     ]
     tallies = [SourceTally() for _ in sources]
     request.folder.path.mkdir(parents=True, exist_ok=True)
     rows = (tally.watch(source.rows) for tally, source in zip(tallies, sources, strict=True))
-    with closing(RowIndex(rows, spec.seed)) as index:
+    with closing(RowIndex(rows, spec.seed, any(source.layout is IMPLICIT_PAIRS for source in sources))) as index:
         try:
             refuse_many_faults(index, spec.data, str(request.folder.dropped_rows))
             splits = split_rows(spec, sources, index)
             described = zip(sources, files, tallies, strict=True)
             found = [source_findings(spec, number, *parts, index) for number, parts in enumerate(described)]
-            report = _prepare_rows(request, store, index, splits, found)
+            report = _prepare_rows(request, store, index, splits, found, list(source_warnings(spec, sources, index)))
         finally:
             write_atomically(request.folder.dropped_rows, (json.dumps(entry) + "\n" for entry in index.dropped()))
     store.pin()
@@ -67,15 +68,26 @@ def prepare(request: PhaseRequest) -> Report:
 
 
 def _prepare_rows(
-    request: PhaseRequest, store: InputStore, index: RowIndex, splits: dict[Use, Split], sources: list[SourceFindings]
+    request: PhaseRequest,
+    store: InputStore,
+    index: RowIndex,
+    splits: dict[Use, Split],
+    sources: list[SourceFindings],
+    warnings: list[str],
 ) -> Report:
     spec = request.spec
-    answered: Use = "ppo" if "ppo" in splits else "eval"  # whose prompts get responses that rewards score
-    prompts = splits.get(answered, Split())
-    names = {name for selection in prompts.train + prompts.held_out for name in index.column_names[selection.source]}
-    columns = sorted(names - set(OWN_ARGUMENTS))
+    # For rewards. PPO's are those of the rows that it trains on, so that no judge's needs change its key.
+    columns = {
+        use: sorted(
+            {name for part in split.train or split.held_out for name in index.column_names[part.source]}
+            - set(OWN_ARGUMENTS)
+        )
+        for use, split in splits.items()
+    }
     folders = {item.field: store.fetch(item) for item in inputs(spec) if item.kind == "function"}
-    check_rewards(spec, folders, columns)
+    check_rewards(
+        spec, folders, {"ppo": columns.get("ppo", columns.get("eval", [])), "evaluate": columns.get("eval", [])}
+    )
 
     folders |= {item.field: store.fetch(item) for item in inputs(spec) if item.is_model}
     models = {item.field: open_model(item, folders[item.field], spec) for item in inputs(spec) if item.kind == "model"}
@@ -84,14 +96,14 @@ def _prepare_rows(
     uses: dict[str, UseFindings] = {}
     for use, split in splits.items():
         model = models[REWARD_BASE_MODEL if use == "reward" and REWARD_BASE_MODEL in models else POLICY_MODEL]
-        folder, uses[use] = _Tables(request, index, use, model, columns).store(store, split)
+        folder, uses[use] = _Tables(request, index, use, model, columns.get(use, [])).store(store, split)
         folders[EVALUATION_DATA if use == "eval" else f"data.{use}"] = folder
     refuse_many_faults(index, spec.data, str(request.folder.dropped_rows))
     if "ppo" in uses:
         ppo_steps(spec.ppo, uses["ppo"].rows)
         if uses["ppo"].held_out_rows:
-            folders[EVALUATION_DATA] = folders["data.ppo"]
-    if "evaluate" in spec.phases and not uses[answered].held_out_rows:
+            folders.setdefault(EVALUATION_DATA, folders["data.ppo"])
+    if "evaluate" in spec.phases and not uses["eval" if "eval" in uses else "ppo"].held_out_rows:
         raise InvalidData(
             "spec.phases has evaluate, but no prompt is left to hold out for it. "
             "Add rows with other prompts, or a source with use: [eval]."
@@ -99,7 +111,7 @@ def _prepare_rows(
 
     dropped, has_template = index.count_dropped(), bool(models[POLICY_MODEL].codec.tokenizer.chat_template)
     joins_turns = any(source.layout.startswith("conversations") for source in sources) and not has_template
-    warnings = list(find_warnings(sources, uses, dropped, joins_turns))
+    warnings = [*warnings, *find_warnings(sources, uses, dropped, joins_turns)]
     findings = Findings(
         sources=sources,
         uses=uses,

@@ -14,18 +14,18 @@ from rlhf_trainer.functions import OWN_ARGUMENTS, load_function
 from rlhf_trainer.models.shapes import classifier_shape
 from rlhf_trainer.phases.model_checks import blaming
 from rlhf_trainer.scoring.classifier import check_classifier
-from rlhf_trainer.scoring.matching import find_column
+from rlhf_trainer.scoring.matching import find_columns
 from rlhf_trainer.scoring.service import read_token
 
 
-def check_rewards(spec: Spec, folders: Mapping[str, Path], columns: Sequence[str]) -> None:
+def check_rewards(spec: Spec, folders: Mapping[str, Path], columns_by_section: Mapping[str, Sequence[str]]) -> None:
     for section, index, term in _terms(spec):
-        field = f"spec.{section}.rewards[{index}]"
+        field, columns = f"spec.{section}.rewards[{index}]", columns_by_section[section]
         read_token(term, field)
         if term.function:
             name = function_digest_name(index, section)
             _check_function(folders[name], term.function, name, [*OWN_ARGUMENTS, *columns])
-        if term.match and not find_column(term.match.column, columns):
+        if term.match and not find_columns(term.match.column, columns):
             raise InvalidData(
                 f"{field}.match.column is {term.match.column}, but besides the prompt the rows have only these "
                 f"columns: {list_names(columns)}."

@@ -21,6 +21,7 @@ class _TimeIsUp(BaseException):
 def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pulse: Callable[[], object]) -> Reward:
     def call(share: Sequence[Completion]) -> Sequence[Any]:
         failure: PhaseError
+        pulse()
         try:
             with _time_limit(seconds):
                 return reward(share)
@@ -30,7 +31,7 @@ def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pu
             traceback.print_exception(interruption)
             failure = Hung(f"The reward {name} gave no answer within {seconds:g} s (timeoutSeconds)")
         pulse()
-        culprit = share[0] if len(share) == 1 else _first_to_fail(reward, share, min(seconds, search_seconds))
+        culprit = share[0] if len(share) == 1 else _first_to_fail(reward, share, failure, min(seconds, search_seconds))
         which = (
             culprit.describe() if culprit else f"{len(share)} responses, of which the first was {share[0].describe()}"
         )
@@ -39,7 +40,9 @@ def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pu
     return call
 
 
-def _first_to_fail(reward: Reward, share: Sequence[Completion], seconds: float) -> Completion | None:
+def _first_to_fail(
+    reward: Reward, share: Sequence[Completion], failure: PhaseError, seconds: float
+) -> Completion | None:
     """Tries each alone. None if all pass, or if the time ran out on many rather than on one."""
     try:
         with _time_limit(seconds) as check:
@@ -47,8 +50,8 @@ def _first_to_fail(reward: Reward, share: Sequence[Completion], seconds: float) 
                 started = time.monotonic()
                 reward([item])
                 check()
-    except InvalidData:
-        return item
+    except InvalidData as error:
+        return item if str(error) == str(failure) else None  # it may just need a whole group
     except _TimeIsUp:
         return item if time.monotonic() - started > seconds / 2 else None
     return None
@@ -58,16 +61,23 @@ def _first_to_fail(reward: Reward, share: Sequence[Completion], seconds: float) 
 def _time_limit(seconds: float) -> Iterator[Callable[[], None]]:
     """The code stays on the main thread, and SIGALRM stays free: libraries that check answers need both."""
     due: float | None = time.monotonic() + seconds
+    ended = threading.Event()
 
     def interrupt(*_: object) -> None:
         if due is not None and time.monotonic() >= due:
             raise _TimeIsUp
 
+    def keep_ringing(thread: int) -> None:
+        """Code that is interrupted may wait again, as a pool of threads does when it is left."""
+        wait = seconds
+        while not ended.wait(wait):
+            signal.pthread_kill(thread, signal.SIGPROF)
+            wait = REPEAT_SECONDS
+
     # Left in place afterwards, since a signal that is still on its way would otherwise end the process.
     signal.signal(signal.SIGPROF, interrupt)
     # One for code that waits, and one for code that keeps the interpreter to itself, as a regular expression does.
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGPROF))
-    timer.start()
+    threading.Thread(target=keep_ringing, args=(threading.get_ident(),), daemon=True).start()
     signal.setitimer(signal.ITIMER_PROF, seconds, REPEAT_SECONDS)
     try:
         yield interrupt
@@ -75,4 +85,4 @@ def _time_limit(seconds: float) -> Iterator[Callable[[], None]]:
     finally:
         due = None
         signal.setitimer(signal.ITIMER_PROF, 0)
-        timer.cancel()
+        ended.set()

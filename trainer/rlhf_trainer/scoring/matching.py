@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from decimal import Decimal
 from fractions import Fraction
 
 from rlhf_api.rewards import Match
@@ -11,10 +12,9 @@ from rlhf_trainer.scoring.completion import Completion, Reward
 _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3}){1,30}|\d{1,100})(\.\d{1,100})?|\.\d{1,100}|\d{1,100}/[1-9]\d{0,99})")
 
 
-def find_column(wanted: str, columns: Collection[str]) -> str | None:
-    """Letter case and outer spaces do not count."""
-    alike = (name for name in columns if name.strip().lower() == wanted.strip().lower())
-    return wanted if wanted in columns else next(alike, None)
+def find_columns(wanted: str, columns: Collection[str]) -> list[str]:
+    """Letter case and outer spaces do not count, and each source may have its own."""
+    return sorted((name for name in columns if name.strip().lower() == wanted.strip().lower()), key=wanted.__ne__)
 
 
 def canonical(answer: str) -> Fraction | str:
@@ -30,12 +30,14 @@ def match_reward(settings: Match) -> Reward:
         return found[-1] if found else None
 
     def score(item: Completion) -> float | None:
-        given = item.columns[find_column(settings.column, item.columns) or settings.column]
-        if given is None or not (expected := str(given)).strip():
+        values = (item.columns[name] for name in find_columns(settings.column, item.columns))
+        given = next((value for value in values if value is not None), "")
+        if not (expected := f"{Decimal(repr(given)):f}" if isinstance(given, float) else str(given)).strip():
             return None
-        # The column may hold a whole solution, or the bare answer.
-        answer, right = find(item.text), find(expected) or expected
-        return float(answer is not None and canonical(answer) == canonical(right))
+        # The column may hold the bare answer, or a whole solution.
+        if not isinstance(right := canonical(expected), Fraction):
+            right = canonical(find(expected) or expected)
+        return float((answer := find(item.text)) is not None and canonical(answer) == right)
 
     def reward(completions: Sequence[Completion]) -> list[float | None]:
         return [score(item) for item in completions]
