@@ -18,7 +18,7 @@ from rlhf_api.merge import merge
 from rlhf_api.runs import PhaseFolder
 from rlhf_cli.inspection import setup_of
 
-GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
+GPT2, LLAMA, NEOX = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
 FP32, TWO_RANKS = {"precision": "fp32"}, {"precision": "fp32", "processesPerNode": 2}
 GRPO = {"advantage": "grpo", "samplesPerPrompt": 8}
 # The model, the phase and its settings.
@@ -35,6 +35,10 @@ CASES = {
     "llama dpo, fp32, lora": (LLAMA, "dpo", {"lora": {}, "compute": FP32}),
     "llama dpo, 256-token passes": (LLAMA, "dpo", {"batchSize": 8, "compute": {"microBatchTokens": 256}}),
     "llama evaluate, fp32": (LLAMA, "evaluate", {"prompts": 32, "compute": FP32}),
+    # The estimate's allowance for the allocator was fitted to the cases above, and not to these.
+    "neox ppo, fp32": (NEOX, "ppo", {"compute": FP32}),
+    "neox dpo, fp32, 64 pairs": (NEOX, "dpo", {"batchSize": 64, "compute": FP32}),
+    "neox reward, two ranks": (NEOX, "reward", {"compute": {"processesPerNode": 2}}),
 }
 
 

@@ -19,6 +19,8 @@ CPU_SLOTS = 256
 # A GPU's cache shrinks to the memory that is free, so it needs room for no more responses than this.
 FEWEST_SLOTS = 16
 DRAW_BYTES = 32
+# What a CPU's allocator holds beyond the tensors, as a share of them. It is fitted to measured peaks.
+CPU_SLACK = 0.2
 # The rest is lost to fragmentation.
 USABLE_SHARE = 0.9
 
@@ -52,14 +54,15 @@ class Setup:
 class Estimate:
     """In bytes. `working` is the largest of what sampling, a pass, and the optimiser's step each hold for a while."""
 
-    runtime: float
+    on_gpu: bool
     weights: float
     optimizer: float
     working: float
 
     @property
     def total(self) -> float:
-        return self.runtime + self.weights + self.optimizer + self.working
+        tensors = self.weights + self.optimizer + self.working
+        return RUNTIME_BYTES[self.on_gpu] + tensors * (1 if self.on_gpu else 1 + CPU_SLACK)
 
     def fits(self, device_bytes: float) -> bool:
         return self.total <= device_bytes * USABLE_SHARE
@@ -70,7 +73,7 @@ def estimate(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup) -> 
     learners, frozen = _learners(spec, phase, findings), _frozen_bytes(spec, phase, findings, setup)
     sampling = 0.0 if phase == "reward" else _sampling_bytes(spec, phase, policy, setup)
     if phase == "evaluate":
-        return Estimate(RUNTIME_BYTES[setup.on_gpu], max(policy.parameters * size, frozen), 0, sampling)
+        return Estimate(setup.on_gpu, max(policy.parameters * size, frozen), 0, sampling)
 
     counts = [_trained_parameters(shape, setup.lora) for shape in learners]
     whole, trained = sum(shape.parameters for shape in learners) * size, sum(counts)
@@ -85,7 +88,7 @@ def estimate(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup) -> 
     passing = gradients + _pass_bytes(spec, phase, findings, learners, setup)
     # Under ZeRO-3 a model is still whole while it is loaded, and the policy while it samples.
     gathered = learners[0].parameters * size if setup.stage == 3 else 0
-    return Estimate(RUNTIME_BYTES[setup.on_gpu], weights, optimizer, max(stepping, passing, sampling + gathered))
+    return Estimate(setup.on_gpu, weights, optimizer, max(stepping, passing, sampling + gathered))
 
 
 def smallest_change(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup, device_bytes: float) -> list[str]:
