@@ -2,24 +2,28 @@
 
     python benchmarks/dense.py OUTPUT_FOLDER
 
-distilgpt2 is rewarded for each of its 24 tokens that holds the letter e.
+Each token that holds the letter e earns 1, and the level is half of the longest response.
 """
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from measure import run_measured, write_job
 from synthetic import write_synthetic_pairs
 
 SEEDS = (1, 2, 3)
-STEPS, TOKENS = 24, 24
-LEVEL = 12  # half of the tokens
+# The model, its longest response, and its settings.
+CASES = {
+    "tiny": ("model", 64, {"maxSteps": 60, "batchSize": 16, "learningRate": 1e-3, "critic": {"learningRate": 1e-2}}),
+    "distilgpt2": (
+        "distilbert/distilgpt2",
+        24,
+        {"maxSteps": 24, "batchSize": 8, "learningRate": 1e-4, "critic": {"shared": True, "learningRate": 1e-3}},
+    ),
+}
 REWARDS = """
-from transformers import AutoTokenizer
-
-TOKENIZER = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-
 def dense(completion_ids, **_):
     return [[float("e" in TOKENIZER.decode(t, skip_special_tokens=True)) for t in ids] for ids in completion_ids]
 
@@ -28,37 +32,42 @@ def final(completion_ids, **_):
 """
 
 
-def rewards_by_step(folder, function, seed):
-    ppo = {
-        "maxSteps": STEPS,
-        "batchSize": 8,
-        "learningRate": 1e-4,
-        "learningRateSchedule": "constant",
-        "kl": {"coefficient": 0},
-        "critic": {"shared": True, "learningRate": 1e-3},
-        "rewards": [{"name": "letter", "function": f"rewards.py:{function}"}],
-    }
-    data = {"sources": [{"path": "pairs.jsonl"}], "evalFraction": 0, "maxPromptTokens": 4, "maxResponseTokens": TOKENS}
-    spec = {"model": "distilbert/distilgpt2", "phases": ["ppo"], "seed": seed, "data": data, "ppo": ppo}
-    run_measured(write_job(folder / "job.yaml", "dense", spec | {"compute": {"precision": "fp32"}}), folder)
+def write_tiny_model(folder):
+    """Two layers, 1,000 synthetic words of which a tenth hold an e, and an EOS that is as rare as any of them."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+    import tiny
+
+    words = [f"{'w' if number % 10 else 'e'}{number}" for number in range(1000)]
+    tiny.write_model(folder, tokenizer=tiny.build_tokenizer(words), initializer_range=0.02)
+
+
+def rewards_by_step(folder, case, function, seed):
+    model, tokens, settings = CASES[case]
+    source = str(folder / model) if (folder / model).is_dir() else model
+    loading = f"import transformers\nTOKENIZER = transformers.AutoTokenizer.from_pretrained({source!r})\n"
+    (folder / "rewards.py").write_text(loading + REWARDS)
+    rewards = [{"name": "letter", "function": f"rewards.py:{function}"}]
+    ppo = {**settings, "learningRateSchedule": "constant", "kl": {"coefficient": 0}, "rewards": rewards}
+    data = {"sources": [{"path": "pairs.jsonl"}], "evalFraction": 0, "maxPromptTokens": 4, "maxResponseTokens": tokens}
+    spec = {"model": model, "phases": ["ppo"], "seed": seed, "data": data, "ppo": ppo, "compute": {"precision": "fp32"}}
+    run_measured(write_job(folder / "job.yaml", "dense", spec), folder)
     return [json.loads(line)["reward"] for line in (folder / "dense/ppo/metrics.jsonl").read_text().splitlines()]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path)
-    folder = parser.parse_args().output
-    folder.mkdir(parents=True, exist_ok=True)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    arguments = parser.parse_args()
+    folder, lines = arguments.output.absolute(), []
+    write_tiny_model(folder / "model")
     write_synthetic_pairs(folder / "pairs.jsonl", 200)
-    (folder / "rewards.py").write_text(REWARDS)
-    lines = []
-    for seed in SEEDS:
-        for function in ("dense", "final"):
-            rewards = rewards_by_step(folder, function, seed)
-            reached = next((step for step, reward in enumerate(rewards, 1) if reward >= LEVEL), f"over {STEPS}")
-            lines.append(
-                f"seed {seed}  {function}  steps to {LEVEL}: {reached}  by step: {[round(r) for r in rewards]}"
-            )
+    for case in arguments.cases:
+        for seed in SEEDS:
+            for function in ("dense", "final"):
+                rewards, level = rewards_by_step(folder, case, function, seed), CASES[case][1] / 2
+                reached = next((step for step, got in enumerate(rewards, 1) if got >= level), f"over {len(rewards)}")
+                lines.append(f"{case}, seed {seed}, {function}: {reached} steps; at the end {rewards[-1]:.1f}")
     print(*lines, sep="\n")
 
 

@@ -102,7 +102,7 @@ EVERYTHING = "phases: [sft, dpo, reward, ppo, evaluate], export: {path: out}"
         ("dpo: {beta: 0.5}", "dpo ppo evaluate export"),
         ("ppo: {advantage: rloo, samplesPerPrompt: 2}", "prepare ppo evaluate export"),
         ("evaluate: {prompts: 9}", "evaluate export"),
-        ("evaluate: {rewards: [{name: a, url: 'http://judge'}]}", "evaluate export"),
+        ("evaluate: {rewards: [{name: a, url: 'http://judge'}]}", "prepare evaluate export"),
         ("evaluate: {minWinRate: 0.9, compute: {nodes: 2}}, reward: {minAccuracy: 0.9}", ""),
     ],
 )
@@ -176,9 +176,8 @@ def leaves(value, path="spec"):
 def defaults():
     """Of every setting that a key covers, those in optional sections too."""
     lora = "{lora: {}}"
-    everything = spec(
-        f"sft: {lora}, dpo: {lora}, reward: {lora}, ppo: {{lora: {{}}, temperatureDecay: {{factor: 0.5}}}}"
-    )
+    everything = spec(f"sft: {lora}, reward: {lora}, ppo: {{lora: {{}}, temperatureDecay: {{factor: 0.5}}}}")
+    everything = everything.model_copy(update={"dpo": spec(f"phases: [dpo], dpo: {lora}").dpo})
     learnt = {"phases", "seed", "data", "sft", "dpo", "reward", "ppo", "evaluate"}
     without_compute = {phase: {"compute"} for phase in ("sft", "dpo", "reward", "ppo", "evaluate")}
     return leaves(everything.model_dump(mode="json", include=learnt, exclude=without_compute))

@@ -54,7 +54,7 @@ def test_init_validate_and_render_need_no_torch(installed, tmp_path):
     shipped = ROOT / "cli/rlhf_cli/starter/data/pairs.jsonl"
     assert (tmp_path / "data/pairs.jsonl").read_bytes() == shipped.read_bytes()
     assert "is valid" in installed("validate", "job.yaml").stdout
-    assert installed("render", "job.yaml").stdout.count("\nkind: Job\n") == 4
+    assert installed("render", "job.yaml").stdout.count("\nkind: Job\n") == 5
 
 
 def test_run_says_how_to_get_the_trainer(installed, tmp_path):

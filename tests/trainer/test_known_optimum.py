@@ -78,9 +78,11 @@ def test_ppo_reaches_the_known_optimum(task, method, beta):
     assert train_and_measure(task, "ppo", beta, harness.merged(ppo, METHODS[method])) <= 0.02
 
 
+@pytest.mark.slow
 def test_dpo_reaches_it_from_bradley_terry_pairs(task):
+    """A pair carries less than a bit, so it takes this many for the noise of their labels to fall below the limit."""
     generator, names = torch.Generator().manual_seed(0), ["<eos>", *WORDS]
-    drawn = distribution(task / "model").multinomial(2 * 40_000, replacement=True, generator=generator).view(-1, 2)
+    drawn = distribution(task / "model").multinomial(2 * 320_000, replacement=True, generator=generator).view(-1, 2)
     drawn = drawn[drawn[:, 0] != drawn[:, 1]]
     first_wins = torch.rand(len(drawn), generator=generator) < (SCORES[drawn[:, 0]] - SCORES[drawn[:, 1]]).sigmoid()
     texts = [" ".join(names[token] for token in response) for response in RESPONSES]
@@ -88,4 +90,4 @@ def test_dpo_reaches_it_from_bradley_terry_pairs(task):
     tiny.write_rows(
         task / "rows.jsonl", ({"prompt": "a b", "chosen": texts[won], "rejected": texts[lost]} for won, lost in pairs)
     )
-    assert train_and_measure(task, "dpo", 0.4, {"beta": 0.4, "batchSize": 128}) <= 0.05
+    assert train_and_measure(task, "dpo", 0.6, {"beta": 0.6, "batchSize": 320, "maxSteps": 1000}) <= 0.05

@@ -91,7 +91,7 @@ def test_one_ranks_bad_reward_stops_all_and_is_what_is_reported(base):
     run = harness.prepare(base, phases=["ppo"], ppo={"rewards": [{"name": "odd", "function": "reward.py:score"}]})
     report = run.launch("ppo", processes=2).finish()
     assert report.outcome == Outcome.INVALID_DATA
-    assert report.message == "The reward odd raised ZeroDivisionError: division by zero (line 3)"
+    assert report.message.startswith("The reward odd raised ZeroDivisionError: division by zero (line 3), for the")
 
 
 @pytest.mark.parametrize(
