@@ -16,7 +16,7 @@ from synthetic import write_synthetic_pairs
 SEEDS = (1, 2, 3)
 # The model, its longest response, and its settings.
 CASES = {
-    "tiny": ("model", 64, {"maxSteps": 60, "batchSize": 16, "learningRate": 1e-3, "critic": {"learningRate": 1e-2}}),
+    "tiny": ("model", 64, {"maxSteps": 200, "batchSize": 16, "learningRate": 1e-3, "critic": {"learningRate": 1e-2}}),
     "distilgpt2": (
         "distilbert/distilgpt2",
         24,

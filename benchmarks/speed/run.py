@@ -128,10 +128,8 @@ CASES = {
     "ragged": lambda cases: cases.beside_peer("ragged", "bf16"),
     "sft": lambda cases: cases.beside_peer("sft", "bf16"),
     "reward": lambda cases: cases.beside_peer("reward", "bf16"),
-    "grpo-fp32": lambda cases: cases.beside_peer("grpo", "fp32"),
-    "grpo-bf16": lambda cases: cases.beside_peer("grpo", "bf16"),
-    "dpo-fp32": lambda cases: cases.beside_peer("dpo", "fp32"),
-    "dpo-bf16": lambda cases: cases.beside_peer("dpo", "bf16"),
+    "grpo": lambda cases: cases.beside_peer("grpo", "fp32"),
+    "dpo": lambda cases: cases.beside_peer("dpo", "fp32"),
     "lora": Cases.lora,
     "ranks": Cases.ranks,
     "prepare": Cases.prepare,
@@ -149,7 +147,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=2, help="turns of each side (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=4, help="PPO steps in a turn, at least 2 (default: %(default)s)")
     arguments = parser.parse_args()
-    if {"ragged", "sft", "reward", "dpo-fp32", "dpo-bf16"} & set(arguments.cases) and not arguments.transcripts:
+    if {"ragged", "sft", "reward", "dpo"} & set(arguments.cases) and not arguments.transcripts:
         parser.error("the cases ragged, sft, reward and dpo need --transcripts")
     cases, file = Cases(arguments), arguments.output / "speed.json"
     results = json.loads(file.read_text()) if file.exists() else {}

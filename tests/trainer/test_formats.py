@@ -200,6 +200,8 @@ def test_rows_are_known_by_the_line_on_which_they_start(tmp_path):
         pytest.param("a.csv", 'prompt,response\na,"b\nc,d\n', "line 2 has a stray or unclosed quotation", id="quote"),
         pytest.param("a.csv", "Q;chosen;rejected\na;b;c\n", "`columns: {prompt: Q}`", id="unknown column"),
         pytest.param("a.csv", "Title\nQ;A\na;b\n", "Its columns are Q, A", id="no known column"),
+        pytest.param("a.csv", "chosen,rejected\nyes,no\n", "has no prompt column", id="no prompt"),
+        pytest.param("a.csv", "prompt\na\0\n", "line 2 holds a null character", id="null"),
         pytest.param("a.csv", "prompt,prompt\na,b\n", "two columns called prompt", id="twins"),
         pytest.param("a.csv", "prompt,response\n", "has no rows", id="header alone"),
         pytest.param("a.csv", 'prompt\n"' + "a\n" * MAX_ROW_BYTES, "line 2 is longer than 4 MiB", id="endless cell"),

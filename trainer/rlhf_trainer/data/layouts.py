@@ -129,7 +129,7 @@ def recognise(record: Record, columns: Columns, where: str, purpose: Use | None)
     spare = [name for name in fields if name not in found.values() or name == found.get("input")]
     if lead == "messages" and not answers and _has_answer(fields[found["messages"]]):
         layout = CONVERSATIONS
-    elif lead is None and "chosen" in found and (not spare or _is_dialogue(fields[found["chosen"]])):
+    elif lead is None and "chosen" in found and _holds_its_prompt(record, found, bool(spare)):
         layout = IMPLICIT_PAIRS
     elif lead is None and not answers and "text" in found:
         layout = TEXT
@@ -157,6 +157,25 @@ def _fix(role: str, spare: list[str], fields: dict[str, Any]) -> str:
             "If it holds the rows, save that list alone as the file."
         )
     return "Add it."
+
+
+def _holds_its_prompt(record: Record, found: Found, has_other_columns: bool) -> bool:
+    """Plain texts must open alike, and have no column beside them that might be the prompt."""
+    chosen, rejected = (record.fields.get(found.get(role, "")) for role in ("chosen", "rejected"))
+    if _is_dialogue(chosen):
+        return True
+    return (
+        not has_other_columns
+        and isinstance(chosen, str)
+        and isinstance(rejected, str)
+        and bool(_shared_opening(chosen, rejected))
+    )
+
+
+def _shared_opening(chosen: str, rejected: str) -> str:
+    """Up to the last space that both share, so that no word is cut in two."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are not paths
+    return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
 
 
 def _is_by_column(fields: dict[str, Any]) -> bool:
@@ -240,9 +259,7 @@ def _instruction(instruction: Any, value: Callable[[str], Any]) -> str | list[di
 def _implicit_pair(chosen: Any, rejected: Any) -> tuple[Prompt, tuple[str, ...], bool]:
     if _is_dialogue(chosen) or not isinstance(chosen, str) or not isinstance(rejected, str):
         return _from_dialogues([_turns(side, "assistant") for side in (chosen, rejected)], 2, is_transcript(chosen))
-    # Up to the last space that both share, so that no word is cut in two.
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are not paths
-    prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
+    prompt = _shared_opening(chosen, rejected)
     return prompt, (chosen[len(prompt) :], rejected[len(prompt) :]), False
 
 

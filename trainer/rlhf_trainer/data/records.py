@@ -63,8 +63,9 @@ def text_lines(file: DataFile) -> Iterator[str]:
     with fsspec.filesystem("file").open(file.path, "rt", **options) as text:
         while piece := text.readline(MAX_ROW_BYTES + 1):
             if "\0" in piece or not is_unicode(piece):
+                cause = "holds a null character" if is_unicode(piece) else "is not UTF-8 text"
                 raise InvalidData(
-                    f"{file.label}, line {line} is not UTF-8 text. Save the file in UTF-8, which Excel calls "
+                    f"{file.label}, line {line} {cause}. Save the file in UTF-8, which Excel calls "
                     "CSV UTF-8. If it is compressed or binary, give its name the right ending, such as .gz or .parquet."
                 )
             yield piece
