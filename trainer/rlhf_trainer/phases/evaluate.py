@@ -67,7 +67,7 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
         seed_global_streams(spec.seed, step, context.ranks.rank)
         completions = [Completion.of(item, note, codec) for item, note in zip(answers[side], notes, strict=True)]
         scores[side] = judges.score(completions)
-        if not scores[side].means:
+        if not scores[side].means and "evaluate" in spec.phases:  # unasked for, it must not fail a job
             raise InvalidData(
                 f"None of spec.{spec.judges_section}.rewards applies to any held-out prompt, so there can be no "
                 "verdict. Check that the held-out rows have the columns that they read."
