@@ -5,6 +5,7 @@ metadata:
   name: sentiment
 spec:
   model: distilbert/distilgpt2
+  phases: [sft, reward, ppo]
   data:
     sources:
       - path: pairs.jsonl

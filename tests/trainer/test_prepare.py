@@ -133,6 +133,12 @@ def test_a_source_that_feeds_no_listed_phase_is_pointed_out(base):
     assert any(warning.startswith("76 prompts are in several sources") for warning in found.warnings)
 
 
+def test_a_small_source_that_is_lost_whole_is_pointed_out(base):
+    tiny.write_rows(base / "lost.jsonl", [{"prompt": None}])
+    run = harness.prepare(base, data={"sources": [{"path": "pairs.jsonl"}, {"path": "lost.jsonl"}]})
+    assert "Every row of lost.jsonl is dropped." in run.folder("prepare").read_findings().warnings
+
+
 def test_a_file_that_an_earlier_release_pinned_is_still_read(base):
     first = harness.prepare(base)
     (stored,) = (listing.parent for listing in first.prepared.run.inputs.glob("*/files.json"))

@@ -58,6 +58,8 @@ def find_warnings(
     if dropped > MANY_DROPPED * (rows := sum(source.rows for source in sources)):
         yield f"{dropped:,} of {rows:,} rows are dropped."
     for source in sources:
+        if not source.prompts:
+            yield f"Every row of {source.path} is dropped."
         if not source.feeds:
             yield f"{source.path} is not used: it feeds none of spec.phases."
         if source.longer_wins is not None and (lean := max(source.longer_wins, 1 - source.longer_wins)) > LOPSIDED:

@@ -2,9 +2,7 @@
 
 import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from contextlib import nullcontext
 from statistics import fmean
 
 import numpy as np
@@ -55,10 +53,12 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
     # One model at a time. Both draw the same random numbers, so an answer differs only where the models do.
     answers, logprobs = {}, {}
     for side, folder in {"after": final, "before": context.policy_before(spec.final_phase)}.items():
-        with _loaded(context, folder, codec) as (sampler, runner):
-            answers[side] = sampler.sample(prompts, temperature, Stream.VERDICT, 0)
-            logprobs[side] = _logprobs(runner, answers["after"], temperature)
-        del sampler, runner
+        # Whole on every rank, as sampling needs it under any ZeRO stage.
+        policy = load_policy(folder, context.placement.dtype).requires_grad_(False).to(context.ranks.device)
+        answers[side] = Sampler(policy.model, codec, context).sample(prompts, temperature, Stream.VERDICT, 0)
+        logprobs[side] = _logprobs(Runner(policy, policy, context.placement), answers["after"], temperature)
+        del policy
+        gc.collect()
 
     judges, notes = Rewards(context, codec, spec.judges_section), [table.note(row) for row in rows]
     scores: dict[str, Scores] = {}
@@ -78,14 +78,6 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
         ]
     kl = fmean(logprobs["after"]) - fmean(logprobs["before"])
     return _figures(answers, scores, codec, {"kl": kl, "judge_was_trained_on": _judge_was_trained_on(context)}), samples
-
-
-@contextmanager
-def _loaded(context: Context, folder: Path, codec: Codec) -> Iterator[tuple[Sampler, Runner]]:
-    """Whole on every rank, as sampling needs it under any ZeRO stage."""
-    gc.collect()
-    policy = load_policy(folder, context.placement.dtype).requires_grad_(False).to(context.ranks.device)
-    yield Sampler(policy.model, codec, context), Runner(policy, policy, context.placement)
 
 
 def _logprobs(runner: Runner, exchanges: list[Exchange], temperature: float) -> list[float]:
