@@ -10,7 +10,7 @@ from rich.live import Live
 
 from rlhf_api.outcomes import Outcome
 from rlhf_api.runs import WORKSPACE
-from rlhf_api.spec import PhaseName
+from rlhf_api.spec import TRAINING_PHASES
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import POLL_SECONDS, Kubectl, StoredJob
@@ -18,7 +18,6 @@ from rlhf_cli.progress import headlines
 from rlhf_cli.terminal import aligned, console, printable, say
 
 _HEADINGS = ["PHASE", "STATE", "ATTEMPT", "STEP", "TIME", "LEFT", "LATEST"]
-_FINAL_MODELS: tuple[PhaseName, ...] = ("ppo", "dpo", "sft", "reward")
 _LONGEST_ESTIMATE = timedelta(days=999)
 
 
@@ -56,7 +55,7 @@ def describe(job: StoredJob, now: datetime) -> str:
     if status.phases:
         lines += ["", *aligned([_HEADINGS, *(_row(entry, now) for entry in status.phases)])]
     outputs = {entry.name: entry.output for entry in status.phases if entry.state is PhaseState.SUCCEEDED}
-    output = next(filter(None, map(outputs.get, _FINAL_MODELS)), None)
+    output = next(filter(None, map(outputs.get, reversed(TRAINING_PHASES))), None)
     if status.phase == "Succeeded" and output:
         folder = PurePosixPath(output).relative_to(WORKSPACE)
         wanted = {"model": folder / "model"} | (

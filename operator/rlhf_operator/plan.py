@@ -216,7 +216,7 @@ def _advance(
 
 def _success(status: Status, spec: Spec) -> Summary:
     done = {entry.name: entry for entry in status.phases if entry.state is PhaseState.SUCCEEDED}
-    sentences = [f"The model is in {done[spec.final_phase].output}/model"]
+    sentences = [f"The model is in {done[spec.trained[-1]].output}/model"]
     if "export" in done:
         sentences.append(done["export"].message)
     with suppress(KeyError, ArithmeticError, ValueError):  # no evaluate, or a pod that reported other figures

@@ -127,7 +127,7 @@ class Reconciler:
             except ApiError as error:
                 # A name that is taken, a full quota or a webhook that is down says nothing about the spec.
                 if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
-                    return f"The API server refuses the pods of {phase}: {error}"
+                    return f"The API server refuses the pods of {job.spec.compute_section(phase)}: {error}"
             except TimeoutError:
                 break
         return ""
