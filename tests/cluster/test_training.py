@@ -124,8 +124,10 @@ def check_the_dashboard(prometheus, job):
         assert {"namespace": job.kubectl.namespace, "job": job.name}[variable["name"]] in found
 
     final = f'rlhf_operator_phase_result{{rlhf_job="{job.name}",phase="ppo",metric="reward"}}'
-    assert [float(item["value"][1]) for item in prometheus(final)] == [job.phase("ppo")["metrics"]["reward"]]
-    assert prometheus(f'rlhf_operator_leader{{namespace="{job.kubectl.namespace}"}} == 1')
+    # One scrape that takes over its second empties these until the next.
+    reward = job.phase("ppo")["metrics"]["reward"]
+    eventually(lambda: [float(item["value"][1]) for item in prometheus(final)] == [reward], seconds=20)
+    eventually(lambda: prometheus(f'rlhf_operator_leader{{namespace="{job.kubectl.namespace}"}} == 1'), seconds=20)
 
 
 def check_that_edits_train_only_what_they_change(job, submit, fields, workspace):
