@@ -77,7 +77,7 @@ class Findings(Record):
     dropped: dict[str, int]
     """Rows, by reason."""
     models: dict[str, ModelShape]
-    """By the field that names each."""
+    """By role: policy, reward, critic; and each classifier by the field that names it."""
     warnings: list[str] = []
     native_bf16: bool = False
     """Whether prepare's processor multiplies bf16, which is then what `precision: auto` means on it."""

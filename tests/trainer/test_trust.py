@@ -1,8 +1,11 @@
 """Credentials, remote code, and files from ConfigMaps."""
 
 import json
+import math
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import harness
 from rlhf_api.outcomes import InvalidSpec, Outcome
@@ -33,6 +36,35 @@ class OwnScorer(LlamaForSequenceClassification):
         LlamaPreTrainedModel.__init__(self, config)
         self.model, self.score = LlamaModel(config), torch.nn.Linear(config.hidden_size, 1, bias=False)
         self.post_init()
+"""
+UNUSUAL_CODE = """
+import torch
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
+
+class OwnConfig(PreTrainedConfig):
+    model_type = "unusual"
+
+class Trunk(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.embed_tokens = torch.nn.Embedding(config.vocab_size, config.width)
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(config.width, config.width) for _ in range(config.depth)))
+
+    def forward(self, input_ids, **_):
+        return BaseModelOutput(self.layers(self.embed_tokens(input_ids).cumsum(1)))
+
+class OwnModel(PreTrainedModel, GenerationMixin):
+    config_class, base_model_prefix = OwnConfig, "model"
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model, self.lm_head = Trunk(config), torch.nn.Linear(config.width, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(self, input_ids, **_):
+        hidden = self.model(input_ids).last_hidden_state
+        return CausalLMOutput(logits=self.lm_head(hidden), hidden_states=(hidden,))
 """
 
 
@@ -84,3 +116,32 @@ def test_a_models_own_code_runs_only_if_the_spec_asks(base, monkeypatch):
     run = harness.train(base, "trusting", trustRemoteCode=True)
     assert (marker.exists(), run.result("ppo").outcome) == (True, Outcome.SUCCEEDED)
     assert (run.folder("ppo").model / "own.py").exists()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param({}, id="no usual name for its depth"),
+        pytest.param({"num_hidden_layers": 2, "num_key_value_heads": [1, 2]}, id="heads by layer"),
+    ],
+)
+def test_a_model_is_not_refused_for_how_its_config_names_its_sizes(base, monkeypatch, sizes):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(base / "modules"))
+    folder = base / "model"
+    (folder / "unusual.py").write_text(UNUSUAL_CODE)
+    vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
+    classes = {"AutoConfig": "unusual.OwnConfig", "AutoModelForCausalLM": "unusual.OwnModel"}
+    config = {"model_type": "unusual", "auto_map": classes, "vocab_size": vocabulary, "width": 8, "depth": 2}
+    (folder / "config.json").write_text(json.dumps(config | sizes))
+    shapes = {"model.embed_tokens.weight": (vocabulary, 8), "lm_head.weight": (vocabulary, 8)}
+    for layer in range(2):
+        shapes |= {f"model.layers.{layer}.weight": (8, 8), f"model.layers.{layer}.bias": (8,)}
+    weights = {name: torch.linspace(-0.1, 0.1, math.prod(shape)).view(shape) for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+
+    run = harness.train(base, phases=["sft"], trustRemoteCode=True)
+
+    assert run.result("sft").outcome == Outcome.SUCCEEDED
+    policy = run.request("sft").prepared.read_findings().models["policy"]
+    # Each of its two linear layers keeps its input of 8 numbers, and the embedding its one index.
+    assert policy.layers * policy.activations in (16, 17)

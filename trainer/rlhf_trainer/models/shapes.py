@@ -8,8 +8,10 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from rlhf_api.findings import ModelShape
+from rlhf_trainer.models.loading import can_pack
 from rlhf_trainer.models.lora import linear_layers
 from rlhf_trainer.models.remote_code import TRUST_REMOTE_CODE
+from rlhf_trainer.rollout.cache import cached_numbers
 
 PROBE_TOKENS = 8
 
@@ -18,18 +20,17 @@ def measure_shape(probed: Any, config: Any) -> ModelShape:
     """`probed` is the model as prepare has loaded it, perhaps cut to its first layers; `config` is of the whole."""
     with torch.device("meta"):
         whole = type(probed)(copy.deepcopy(config))
-    text, adaptable = config.get_text_config(), Counter[str]()
+    adaptable = Counter[str]()
     for name in linear_layers(whole):
         adaptable[name.rpartition(".")[2]] += sum(whole.base_model.get_submodule(name).weight.shape)
-    width, heads = whole.get_input_embeddings().embedding_dim, getattr(text, "num_attention_heads", 1)
-    head_width = getattr(text, "head_dim", None) or getattr(text, "hidden_size", width) // heads
     return ModelShape(
         parameters=whole.num_parameters(),
-        layers=text.num_hidden_layers,
-        width=width,
-        vocabulary=text.vocab_size,
-        activations=_kept_for_backward(probed) // (PROBE_TOKENS * probed.config.get_text_config().num_hidden_layers),
-        cached=2 * (getattr(text, "num_key_value_heads", None) or heads) * head_width,
+        layers=_layers(config),
+        width=whole.get_input_embeddings().embedding_dim,
+        vocabulary=config.get_text_config().vocab_size,
+        activations=_kept_for_backward(probed) // (PROBE_TOKENS * _layers(probed.config)),
+        # Other families sample one response at a time, and their configs size attention in ways of their own.
+        cached=cached_numbers(config) if can_pack(config) else 0,
         adaptable=adaptable,
     )
 
@@ -38,6 +39,11 @@ def classifier_shape(config: Any) -> ModelShape:
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=TRUST_REMOTE_CODE.get())
     return ModelShape(parameters=model.num_parameters())
+
+
+def _layers(config: Any) -> int:
+    """A model that names its depth otherwise counts as one deep layer, which keeps as much as all of its own."""
+    return getattr(config.get_text_config(), "num_hidden_layers", 1)
 
 
 @torch.enable_grad()

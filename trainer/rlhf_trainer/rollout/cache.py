@@ -22,14 +22,19 @@ def free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def cached_numbers(config: Any) -> int:
+    """The keys and values that one layer of a packed family keeps of one token."""
+    heads: int = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * heads * width
+
+
 def count_slots(model: Any, responses: int, capacity: int, free: int | None) -> int:
     """How many responses to decode at once."""
     config, wanted = model.config, min(responses, MAX_SLOTS[model.device.type])
     if free is None:
         return wanted
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    slot = 2 * config.num_hidden_layers * heads * width * capacity * model.dtype.itemsize
+    slot = config.num_hidden_layers * cached_numbers(config) * capacity * model.dtype.itemsize
     fitting = max(int(free * SHARE_OF_FREE_MEMORY) // (slot + DRAW_BYTES * config.vocab_size), 1)
     # A power of two, so that a little more or less free memory rarely changes the shapes, and so the rounding.
     return wanted if wanted <= fitting else 1 << (fitting.bit_length() - 1)
