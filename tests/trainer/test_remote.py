@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 import s3fs
@@ -14,6 +15,7 @@ import resuming
 import servers
 from rlhf_api.outcomes import InvalidData, InvalidSpec, Outcome, Unreachable
 from rlhf_trainer.phases import export
+from rlhf_trainer.tracking import tracking
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +123,42 @@ def test_the_hub_gives_data_and_takes_a_model_in_one_commit(shared_base, hub):
     assert hub.created[0].get("private") or hub.created[0]["visibility"] == "private"
 
 
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "model.gguf", "pytorch_model.bin"])
+def test_the_hub_keeps_what_no_job_has_exported(shared_base, monkeypatch, weights):
+    class Repository:
+        def create_repo(self, *_, **__):
+            pass
+
+        def list_repo_files(self, _):
+            return [".gitattributes", "README.md", weights]
+
+    monkeypatch.setattr(export, "HfApi", Repository)
+    with pytest.raises(InvalidSpec, match=rf"holds {weights}, which no job has exported"):
+        harness.run_phase(exporting(shared_base, "hf://team/model").request("export"))
+
+
+@pytest.mark.parametrize(
+    ("status", "offline", "failure"),
+    [
+        (429, False, Unreachable),
+        (503, False, Unreachable),
+        (None, False, Unreachable),
+        (401, False, InvalidSpec),
+        (404, False, InvalidSpec),
+        (503, True, InvalidSpec),
+    ],
+)
+def test_a_model_is_asked_for_again_only_if_the_hub_may_recover(base, monkeypatch, status, offline, failure):
+    with ExitStack() as serving:
+        url = serving.enter_context(servers.http_server(lambda _: (status, {"error": "no"})))
+        if status is None:
+            serving.close()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        with pytest.raises(failure, match=r"spec\.model \(team/model\) is not a folder at"):
+            harness.prepare(base, model="team/model")
+
+
 READ_WANDB = """
 import json, sys
 from wandb.proto.wandb_internal_pb2 import Record
@@ -155,3 +193,18 @@ def test_wandb_gets_every_step_under_one_id_across_a_restart(base, monkeypatch):
     logged = {row["_step"]: row["sft/loss"] for _, rows in logs for row in rows if "sft/loss" in row}
     assert logged == {step["step"]: step["loss"] for step in run.metrics("sft")}
     assert not any(b"not-for-wandb" in file.read_bytes() for file in files)
+
+
+@pytest.mark.parametrize("broken", ["step", "log", "finish"])
+def test_training_goes_on_whichever_call_to_wandb_fails(base, monkeypatch, capsys, broken):
+    class WandbRun:
+        def __getattr__(self, name):
+            if name == broken:
+                raise TimeoutError("no answer")
+            return 0 if name == "step" else lambda *_, **__: None
+
+    monkeypatch.setattr("wandb.init", lambda **_: WandbRun())
+    run = harness.prepare(base, phases=["sft"], tracking={"wandb": {"project": "align"}})
+    with tracking(run.request("sft")) as log:
+        log(1, {"loss": 1.0})
+    assert capsys.readouterr().out.count("WARNING: Weights & Biases failed") == 1

@@ -24,11 +24,14 @@ def check_tracking(spec: Spec) -> None:
 
 @contextmanager
 def tracking(request: PhaseRequest) -> Iterator[Log]:
-    run = _start(request) if request.spec.tracking.wandb else None
+    run, first_step = _start(request) if request.spec.tracking.wandb else None, 0
+    if run:
+        # One that goes on from a checkpoint has the steps up to there. Asking waits for W&B, so it is done once.
+        with _only_warning():
+            first_step = run.step
 
     def log(step: int, metrics: dict[str, float]) -> None:
-        # A run that goes on from a checkpoint has the steps up to there already.
-        if run and step >= run.step:
+        if run and step >= first_step:
             with _only_warning():
                 run.log({tensorboard_tag(request.phase, name): value for name, value in metrics.items()}, step=step)
 

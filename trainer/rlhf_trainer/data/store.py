@@ -13,10 +13,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from rlhf_api.data_files import local_files
-from rlhf_api.outcomes import InvalidSpec
+from rlhf_api.outcomes import InvalidSpec, PhaseError, Unreachable
 from rlhf_api.pipeline import Input
 from rlhf_api.runs import PhaseRequest, write_atomically
 from rlhf_trainer.data.fetching import fetch_local, fetch_remote
@@ -128,17 +128,26 @@ class InputStore:
                     name, revision=revision or None, allow_patterns=self._model_files, ignore_patterns=NOT_MODEL_FILES
                 )
             )
-        except HFValidationError:
-            on_hub = "is not a hub id"
-        except HfHubHTTPError as error:
-            on_hub = (
-                f"the hub answers {error.response.status_code} for it. Check the name; a gated model needs HF_TOKEN"
-            )
-        except LocalEntryNotFoundError:
-            on_hub = "the hub cannot be reached or does not offer it. Check the name and the network"
-        raise InvalidSpec(
+        except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
+            failure, on_hub = _hub_failure(error)
+        raise failure(
             f"spec.{item.field} ({item.reference}) is not a folder at {self._local_path(item)}, and {on_hub}."
         )
+
+
+def _hub_failure(error: BaseException) -> tuple[type[PhaseError], str]:
+    """What a new try may mend is Unreachable, so that a busy hub does not fail a job for good."""
+    if isinstance(error, LocalEntryNotFoundError):  # the client's look in its cache, after the real failure
+        error = error.__cause__ or error
+    if isinstance(error, HFValidationError):
+        return InvalidSpec, "is not a hub id"
+    if isinstance(error, OfflineModeIsEnabled):
+        return InvalidSpec, "HF_HUB_OFFLINE forbids asking the hub for it. Check the path"
+    if not isinstance(error, HfHubHTTPError):
+        return Unreachable, "the hub cannot be reached. Check the name and the network"
+    if (status := error.response.status_code) in (408, 429) or status >= 500:
+        return Unreachable, f"the hub answers {status} for now. Try again later"
+    return InvalidSpec, f"the hub answers {status} for it. Check the name; a gated model needs HF_TOKEN"
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -13,8 +13,9 @@ import fsspec
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from rlhf_api.outcomes import InvalidSpec, Outcome, PhaseError, Report, Unreachable
+from rlhf_api.pipeline import phase_keys
 from rlhf_api.results import KEY_MARK
-from rlhf_api.runs import PhaseRequest
+from rlhf_api.runs import PhaseRequest, write_atomically
 from rlhf_trainer.data.fetching import remote_failure
 from rlhf_trainer.disk import is_disk_error
 from rlhf_trainer.fence import sync
@@ -25,14 +26,15 @@ WAITS_SECONDS = (2, 8)
 MARKER = "rlhf-export.json"
 # Without it transformers loads nothing, so it is written last.
 CONFIG = "config.json"
+# An adapter or a converted model comes without that file.
+MODEL_ENDINGS = (CONFIG, ".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
 
 Files = Mapping[str, Path]
 
 
 def export(request: PhaseRequest) -> Report:
     started, phase = time.monotonic(), request.spec.final_phase
-    source = request.folder_of(phase)
-    key = source.path.name.removeprefix(f"{phase}-")
+    source, key = request.folder_of(phase), phase_keys(request.spec, request.digests)[phase]
     target = (request.spec.export.path or "").replace(KEY_MARK, key)
     with tempfile.TemporaryDirectory() as scratch:
         written = {MARKER: json.dumps({"format": 1, "phase": phase, "key": key}), "README.md": exported_card(request)}
@@ -69,8 +71,7 @@ def _with_retries(send: Callable[[], None], target: str) -> None:
 def _to_folder(files: Files, target: Path) -> None:
     try:
         if _holds_this_model(fsspec.filesystem("file"), str(target), files):
-            shutil.copyfile(files["README.md"], card := target / f".README.{uuid.uuid4().hex}")
-            card.replace(target / "README.md")
+            write_atomically(target / "README.md", files["README.md"].read_text(encoding="utf-8"))
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         for abandoned in target.parent.iterdir():
@@ -102,12 +103,13 @@ def _to_hub(files: Files, target: str) -> None:
     """One commit, which appears whole or not at all. The repository's history keeps any earlier model."""
     hub, repository = HfApi(), target.removeprefix("hf://")
     hub.create_repo(repository, private=True, exist_ok=True)
-    present = hub.list_repo_files(repository)
-    if CONFIG in present and MARKER not in present:
+    present = [name for name in hub.list_repo_files(repository) if "/" not in name]
+    model = [name for name in present if name.endswith(MODEL_ENDINGS)]
+    if model and MARKER not in present:
         raise InvalidSpec(
-            f"spec.export.path: {target} holds a model that no job has exported. Name another repository."
+            f"spec.export.path: {target} holds {model[0]}, which no job has exported. Name another repository."
         )
-    stale = (name for name in present if (".safetensors" in name or name.endswith(".jinja")) and "/" not in name)
+    stale = (name for name in present if ".safetensors" in name or name.endswith(".jinja"))
     changes: list[Any] = [CommitOperationDelete(name) for name in stale if name not in files]
     changes += [CommitOperationAdd(name, file) for name, file in files.items()]
     hub.create_commit(repository, changes, commit_message="Export from rlhf-operator")
