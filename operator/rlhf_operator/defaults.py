@@ -13,6 +13,7 @@ from rlhf_operator.names import QUEUE_LABEL
 FIELDS = (
     "compute",
     "prepare",
+    "export",
     "serviceAccountName",
     "env",
     "envFrom",
@@ -33,6 +34,8 @@ def check_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
         spec = parse_spec(_SMALLEST_SPEC | defaults)
     except InvalidSpec as error:
         raise ValueError(str(error).replace("spec.", "jobDefaults.")) from None
+    if spec.export.path:
+        raise ValueError("jobDefaults.export.path cannot be set. The only field of export here is compute")
     for name, value in literal_variables(defaults).items():
         if is_credential(name, value):
             raise ValueError(f"jobDefaults are copied into each job's status, so take {name} from a Secret")
@@ -48,7 +51,7 @@ def with_defaults(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dic
 
 def _without_queues(section: Mapping[str, Any]) -> dict[str, Any]:
     """compute.queue wins over a job's queue label, but a default must not."""
-    inner = {name: _without_queues(section[name]) for name in ("prepare", "compute") if name in section}
+    inner = {name: _without_queues(section[name]) for name in ("prepare", "export", "compute") if name in section}
     return {name: value for name, value in {**section, **inner}.items() if name != "queue"}
 
 

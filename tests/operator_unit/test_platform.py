@@ -143,6 +143,7 @@ def test_defaults_fill_gaps_and_stay_as_they_were():
     ("defaults", "text"),
     [
         ({"ppo": {}}, r"jobDefaults\.ppo cannot be set"),
+        ({"export": {"path": "models"}}, r"jobDefaults\.export\.path cannot be set"),
         ({"compute": {"nodePol": "a"}}, "Did you mean nodePool"),
         ({"env": [{"name": "HF_TOKEN", "value": "hf_0123456789"}]}, "take HF_TOKEN from a Secret"),
     ],
@@ -182,6 +183,20 @@ def test_ordinary_defaults_are_accepted_and_give_way_to_the_job():
     switch = {"name": "HF_HUB_DISABLE_IMPLICIT_TOKEN", "value": "1"}
     world.settings = OperatorSettings(job_defaults={"compute": {"offload": [], "queue": "default"}, "env": [switch]})
     assert "sft waits in the queue mine" in world.look().end("prepare").status.message
+
+
+@pytest.mark.parametrize(("label", "queue"), [(None, "cpu"), ("mine", "mine")])
+def test_the_export_pod_takes_its_defaults(label, queue):
+    world = World(phases=["sft"], export={"path": "models"})
+    world.stored["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": label} if label else {}
+    world.settings = OperatorSettings(job_defaults={"export": {"compute": {"queue": "cpu"}}})
+    assert f"export waits in the queue {queue}" in world.look().end("prepare").end("sft").status.message
+
+
+def test_defaults_for_export_start_no_export():
+    world = World(phases=["sft"])
+    world.settings = OperatorSettings(job_defaults={"export": {"compute": {"queue": "cpu"}}})
+    assert world.look().end("prepare").end("sft").status.phase == "Succeeded"
 
 
 def test_a_phases_mappings_merge_over_the_jobs_unless_empty():
