@@ -20,15 +20,15 @@ from rlhf_operator.pod_state import read_pod
 LIFETIME_SECONDS = 12 * 3600
 # The trainer's image is large, and may have to be pulled.
 START_SECONDS = 900
+# Long enough for an operator to take over from one that crashed.
+NOTICE_SECONDS = 30
 _SIZE = {"cpu": "500m", "memory": "256Mi"}
 
 
 @contextmanager
 def volume_pod(kubectl: Kubectl, name: str) -> Iterator[str]:
     """Yields the pod's name."""
-    job = kubectl.job(name)
-    if not job.status.claim_name or not job.status.pinned_image:
-        raise CommandError(f"{name} has no volume yet. {job.status.message or 'The operator has not seen it.'}")
+    job = job_with_volume(kubectl, name)
     selector = f"--selector={names.OWNER_LABEL}={job.metadata['uid']}"
     running = kubectl.get("pods", selector, "--field-selector=status.phase=Running")["items"]
     # A ReadWriteOnce volume can be mounted only beside the pod that has it.
@@ -39,6 +39,18 @@ def volume_pod(kubectl: Kubectl, name: str) -> Iterator[str]:
         yield pod
     finally:
         kubectl("delete", "pod", pod, "--wait=false", "--ignore-not-found")
+
+
+def job_with_volume(kubectl: Kubectl, name: str) -> StoredJob:
+    """In a script, the copy follows `kubectl apply` sooner than the operator does."""
+    for _ in range(NOTICE_SECONDS):
+        job = kubectl.job(name)
+        if job.status.claim_name and job.status.pinned_image:
+            return job
+        if job.seen:
+            break
+        time.sleep(1)
+    raise CommandError(f"{name} has no volume yet. {job.status.message or 'The operator has not seen it.'}")
 
 
 def build_pod(job: StoredJob, node: str | None) -> dict[str, Any]:

@@ -1,7 +1,13 @@
+from itertools import chain, repeat
+from types import SimpleNamespace
+
 import pytest
 
 from objects import at
 from rlhf_api.metrics import Progress
+from rlhf_api.status import Status
+from rlhf_cli import volume_pod
+from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import StoredJob
 from rlhf_cli.status import describe
 from world import World, in_sft
@@ -27,6 +33,20 @@ def test_a_status_about_an_earlier_spec_says_so():
     assert "not yet seen" not in shown(world)
     world.stored["metadata"]["generation"] += 1
     assert "check that it watches team" in shown(world)
+
+
+def test_a_copy_straight_after_apply_waits_for_the_operator_but_not_for_ever(monkeypatch):
+    world = World(suspend=True).look()
+    unseen, seen = (StoredJob(world.stored["metadata"], world.stored["spec"], s) for s in (Status(), world.status))
+    monkeypatch.setattr(volume_pod.time, "sleep", lambda _: None)
+
+    def answering(*jobs):
+        answers = chain(jobs, repeat(jobs[-1]))
+        return SimpleNamespace(job=lambda _: next(answers))
+
+    assert volume_pod.job_with_volume(answering(unseen, unseen, seen), "demo") is seen
+    with pytest.raises(CommandError, match=r"demo has no volume yet\. The operator has not seen it"):
+        volume_pod.job_with_volume(answering(unseen), "demo")
 
 
 @pytest.mark.parametrize(
