@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rlhf_api.spec import runs_as_gang
 from rlhf_api.status import Status
 from rlhf_operator.observe import Gang, Observed
 from rlhf_operator.pod_state import Symptom
@@ -83,7 +84,7 @@ def diagnose(phase: str, gang: Gang, observed: Observed) -> HoldUp | None:
     cause = min((cause for cause, _ in found), key=list(Cause).index)
     details = sorted({detail for other, detail in found if other is cause})
     detail = "; ".join(details[:1] if cause in (*_RESTLESS, *_COUNTING) else details)
-    advice = _ADVICE[cause].format(compute=f"{phase}.compute" if phase in ("prepare", "export") else "compute")
+    advice = _ADVICE[cause].format(compute="compute" if runs_as_gang(phase) else f"{phase}.compute")
     return HoldUp(cause, f"{phase} is held up: {advice}. Kubernetes says: {detail[:MAX_DETAIL_LENGTH]}")
 
 

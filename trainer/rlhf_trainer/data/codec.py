@@ -99,7 +99,7 @@ class Codec:
         """A template's frame is never cut."""
 
         def framed(text: str) -> list[int]:
-            return self._framed(text if isinstance(prompt, str) else replace(prompt, turns=(("user", text),)))
+            return self.framed(text if isinstance(prompt, str) else replace(prompt, turns=(("user", text),)))
 
         limit, whole = self._settings.max_prompt_tokens, prompt if isinstance(prompt, str) else prompt.turns[-1][1]
         content, tokens = self._tokens(whole), framed(whole)

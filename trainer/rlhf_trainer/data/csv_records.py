@@ -43,11 +43,12 @@ def csv_records(file: DataFile, known_names: Collection[str]) -> Iterator[Record
     for name, count in Counter(names).items():
         if name and count > 1:
             raise InvalidData(f"{file.label}, line {header.index + 1} has two columns called {name}. Rename one.")
+    named = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for line, cells in rows:
         if not "".join(cells).strip() or [cell.strip("\ufeff ") for cell in cells] == names:
             continue
         # Also under a nameless last column, which a separator at the end of each line makes.
-        spilt = any(cell.strip() for cell in cells[max(index for index, name in enumerate(names) if name) + 1 :])
+        spilt = any(cell.strip() for cell in cells[named:])
         fault = f"it has more cells than the header; quote text that holds {header.separator!r}" if spilt else None
         fields = {name: parsed(cell) for name, cell in zip(names, cells, strict=False) if name}
         check_depth(fields, f"{file.label}, line {line}")

@@ -29,6 +29,11 @@ class Runner:
     def forward(self, exchanges: Sequence[Exchange], **options: Any) -> Any:
         return self._engine(Packed.of(exchanges, self._ranks.device), **options)
 
+    def response_logprobs(self, exchanges: Sequence[Exchange], **options: Any) -> torch.Tensor:  # [exchanges]
+        """Of the whole of each response, from one pass of a policy."""
+        by_response = self.forward(exchanges, **options).logprobs.split([len(item.response) for item in exchanges])
+        return torch.stack([tokens.sum() for tokens in by_response])
+
     @torch.no_grad()
     def infer(
         self, items: Sequence[ItemT], compute: Callable[[list[ItemT]], Sequence[R]], may_abandon: bool = False

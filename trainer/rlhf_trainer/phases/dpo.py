@@ -1,7 +1,6 @@
 """Direct preference optimisation. The reference is the policy before its first update, so no second model is loaded."""
 
 from collections.abc import Iterable
-from functools import partial
 from statistics import fmean
 
 import torch
@@ -14,11 +13,9 @@ from rlhf_trainer.engine.learner import Terms
 from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import implicit_rewards, pairwise_loss
-from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.loading import load_policy
-from rlhf_trainer.models.saving import save_model
 from rlhf_trainer.phases.pairs import Pair, accuracy, both_sides, read_pairs
-from rlhf_trainer.phases.supervised import answer_held_out, apply_gradient
+from rlhf_trainer.phases.supervised import NOTHING_KEPT, answer_held_out, apply_gradient, save_policy
 from rlhf_trainer.rollout.actor import Actor
 from rlhf_trainer.schedule import supervised_order, total_steps
 
@@ -55,7 +52,7 @@ class DpoPhase:
         if step == 1:
             self._compute_reference()
         pairs = read_pairs(self._train, self._order.batch(step))
-        metrics = self._actor.accumulate(pairs, partial(self._terms, self._reference), units=len(pairs))
+        metrics = self._actor.accumulate(pairs, self._terms, units=len(pairs))
         return apply_gradient(self._actor, self._settings, step, self.total_steps, metrics, pairs)
 
     def evaluate(self, step: int) -> Evaluation:
@@ -69,12 +66,10 @@ class DpoPhase:
         return Evaluation(means, answer_held_out(self._actor, self._codec, self._held_out, step))
 
     def save(self, metrics: dict[str, float], fence: Fence | None) -> None:
-        request = self._context.request
-        card = model_card(request, metrics, [])
-        save_model(fence, request.folder.model, self._actor.policy, self._actor.weights.export(), self._codec, card)
+        save_policy(self._context.request, self._actor, self._codec, metrics, fence)
 
     def salvage(self, fence: Fence | None) -> str:
-        return "No model was kept."
+        return NOTHING_KEPT
 
     def _compute_reference(self) -> None:
         """Only for the rows that the run will reach, and in its own batches: the same shapes round alike."""
@@ -87,13 +82,11 @@ class DpoPhase:
         return torch.tensor(self._actor.infer(pairs, lambda items: self._logprobs(items).tolist(), may_abandon=True))
 
     def _logprobs(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] of the whole of each response
-        exchanges = both_sides(pairs)
-        by_response = self._actor.forward(exchanges).logprobs.split([len(item.response) for item in exchanges])
-        return torch.stack([tokens.sum() for tokens in by_response]).view(-1, 2)
+        return self._actor.response_logprobs(both_sides(pairs)).view(-1, 2)
 
-    def _terms(self, reference: ReferenceLogprobs, pairs: list[Pair]) -> Terms:
+    def _terms(self, pairs: list[Pair]) -> Terms:
         logprobs = self._logprobs(pairs)
-        return self._compare(logprobs, reference.values[[pair.row for pair in pairs]].to(logprobs.device))
+        return self._compare(logprobs, self._reference.values[[pair.row for pair in pairs]].to(logprobs.device))
 
     def _compare(self, logprobs: Tensor, reference: Tensor) -> Terms:
         chosen, rejected = implicit_rewards(logprobs, reference, self._settings.beta).T

@@ -81,11 +81,7 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
 
 
 def _logprobs(runner: Runner, exchanges: list[Exchange], temperature: float) -> list[float]:
-    def of_each(items: list[Exchange]) -> list[float]:
-        logprobs = runner.forward(items, temperature=temperature).logprobs.cpu()
-        return [float(part.sum()) for part in logprobs.split([len(item.response) for item in items])]
-
-    return runner.infer(exchanges, of_each)
+    return runner.infer(exchanges, lambda items: runner.response_logprobs(items, temperature=temperature).tolist())
 
 
 def _figures(

@@ -16,7 +16,7 @@ from rlhf_trainer.models.card import model_card, scoring_notes
 from rlhf_trainer.models.loading import load_scorer
 from rlhf_trainer.models.saving import save_model
 from rlhf_trainer.phases.pairs import Pair, accuracy, both_sides, read_pairs
-from rlhf_trainer.phases.supervised import apply_gradient
+from rlhf_trainer.phases.supervised import NOTHING_KEPT, apply_gradient
 from rlhf_trainer.schedule import RowOrder, supervised_order, total_steps
 from rlhf_trainer.scoring.trained import score_exchanges
 
@@ -62,7 +62,7 @@ class RewardPhase:
         save_model(fence, request.folder.model, self._scorer, self._learner.weights.export(), self._codec, card)
 
     def salvage(self, fence: Fence | None) -> str:
-        return "No model was kept."
+        return NOTHING_KEPT
 
     def _terms(self, pairs: list[Pair]) -> Terms:
         exchanges = both_sides(pairs)

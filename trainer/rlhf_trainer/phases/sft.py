@@ -12,10 +12,8 @@ from rlhf_trainer.engine.learner import Learner, Terms
 from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import language_model_loss
-from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.loading import load_policy
-from rlhf_trainer.models.saving import save_model
-from rlhf_trainer.phases.supervised import answer_held_out, apply_gradient
+from rlhf_trainer.phases.supervised import NOTHING_KEPT, answer_held_out, apply_gradient, save_policy
 from rlhf_trainer.rollout.actor import Actor
 from rlhf_trainer.schedule import supervised_order, total_steps
 
@@ -53,21 +51,17 @@ class SftPhase:
             return Evaluation({})
 
         def losses(micro_batch: list[Exchange]) -> list[float]:
-            loss = language_model_loss(self._actor.forward(micro_batch).logprobs).cpu()
-            return [float(part.sum()) for part in loss.split([len(item.response) for item in micro_batch])]
+            return language_model_loss(self._actor.response_logprobs(micro_batch)).tolist()
 
-        loss = sum(self._actor.infer(exchanges, losses, may_abandon=True)) / sum(
-            len(item.response) for item in exchanges
-        )
+        tokens = sum(len(item.response) for item in exchanges)
+        loss = sum(self._actor.infer(exchanges, losses, may_abandon=True)) / tokens
         return Evaluation({"eval_loss": loss}, answer_held_out(self._actor, self._codec, self._held_out, step))
 
     def save(self, metrics: dict[str, float], fence: Fence | None) -> None:
-        request = self._context.request
-        card = model_card(request, metrics, [])
-        save_model(fence, request.folder.model, self._actor.policy, self._actor.weights.export(), self._codec, card)
+        save_policy(self._context.request, self._actor, self._codec, metrics, fence)
 
     def salvage(self, fence: Fence | None) -> str:
-        return "No model was kept."
+        return NOTHING_KEPT
 
     def _exchanges(self, table: Table, rows: Sequence[int]) -> list[Exchange]:
         exchanges = [Exchange(*table.segments(row)) for row in rows]

@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 
-from rlhf_api.runs import Sample
+from rlhf_api.runs import PhaseRequest, Sample
 from rlhf_api.training import Training
 from rlhf_trainer.batch import Item
 from rlhf_trainer.data.codec import Codec
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import Learner
+from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import SAMPLE_COUNT, StepResult
+from rlhf_trainer.models.card import model_card
+from rlhf_trainer.models.saving import save_model
 from rlhf_trainer.rollout.actor import Actor
 from rlhf_trainer.schedule import Stream, learning_rate_factor
+
+NOTHING_KEPT = "No model was kept."
 
 
 def apply_gradient(
@@ -25,6 +30,13 @@ def apply_gradient(
     # Weights that break earlier show in the next step's loss.
     broken = step == steps and not learner.weights.are_finite()
     return StepResult(metrics, sum(item.size for item in items), "the weights are not finite" if broken else None)
+
+
+def save_policy(
+    request: PhaseRequest, actor: Actor, codec: Codec, metrics: dict[str, float], fence: Fence | None
+) -> None:
+    card = model_card(request, metrics, [])
+    save_model(fence, request.folder.model, actor.policy, actor.weights.export(), codec, card)
 
 
 def answer_held_out(actor: Actor, codec: Codec, held_out: Table, step: int) -> list[Sample]:

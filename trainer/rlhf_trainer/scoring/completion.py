@@ -34,6 +34,11 @@ class Completion:
 Reward = Callable[[Sequence[Completion]], Sequence[Any]]
 
 
+def describe_batch(batch: Sequence[Completion]) -> str:
+    first = batch[0].describe()
+    return first if len(batch) == 1 else f"{len(batch)} responses, of which the first was {first}"
+
+
 def keywords(completions: Sequence[Completion]) -> dict[str, list[Any]]:
     """As TRL passes them: where a prompt was given as messages, its completion is a list of one message too."""
     prompts = [as_given(item.prompt) for item in completions]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf_api.outcomes import Hung, InvalidData, PhaseError
-from rlhf_trainer.scoring.completion import Completion, Reward
+from rlhf_trainer.scoring.completion import Completion, Reward, describe_batch
 
 REPEAT_SECONDS = 0.5
 
@@ -31,11 +31,8 @@ def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pu
             traceback.print_exception(interruption)
             failure = Hung(f"The reward {name} gave no answer within {seconds:g} s (timeoutSeconds)")
         pulse()
-        culprit = share[0] if len(share) == 1 else _first_to_fail(reward, share, failure, min(seconds, search_seconds))
-        which = (
-            culprit.describe() if culprit else f"{len(share)} responses, of which the first was {share[0].describe()}"
-        )
-        raise type(failure)(f"{str(failure).rstrip('.')}, for {which}.")
+        culprit = _first_to_fail(reward, share, failure, min(seconds, search_seconds)) if len(share) > 1 else None
+        raise type(failure)(f"{str(failure).rstrip('.')}, for {describe_batch([culprit] if culprit else share)}.")
 
     return call
 

@@ -18,7 +18,7 @@ from urllib3.exceptions import HTTPError
 from rlhf_api.outcomes import InvalidData, InvalidSpec, Unreachable
 from rlhf_api.redaction import REDACTED, without_credentials
 from rlhf_api.rewards import RewardTerm
-from rlhf_trainer.scoring.completion import Completion, keywords
+from rlhf_trainer.scoring.completion import Completion, describe_batch, keywords
 from rlhf_trainer.vigil import Abandoned
 
 USUAL_TIMEOUT_SECONDS = 60.0
@@ -76,17 +76,16 @@ class Service:
 
     def _ask(self, batch: Sequence[Completion]) -> list[Any]:
         status, body = self._post_with_retries(batch)
-        said = self._quote(body)
         if status != 200:
             advice = "; check tokenEnv" if status in (401, 403) else ""
-            raise InvalidData(f"{self._who} answered {status} ({said!r}{advice}){_about(batch)}")
+            raise InvalidData(f"{self._who} answered {status} ({self._quote(body)!r}{advice}){_about(batch)}")
         try:
             rewards = json.loads(body)["rewards"]
         except (ValueError, LookupError, TypeError, RecursionError):
             rewards = None
         if not isinstance(rewards, list) or len(rewards) != len(batch):
             shape = f'{{"rewards": [...]}} with {len(batch)} entries'
-            raise InvalidData(f"{self._who} must answer {shape}, but answered {said!r}{_about(batch)}")
+            raise InvalidData(f"{self._who} must answer {shape}, but answered {self._quote(body)!r}{_about(batch)}")
         return rewards
 
     def _post_with_retries(self, batch: Sequence[Completion]) -> tuple[int, bytes]:
@@ -130,7 +129,8 @@ class Service:
             while piece := _read_some(answer):
                 if time.monotonic() > due:
                     raise requests.Timeout
-                if len(body := body + piece) > MAX_ANSWER_BYTES:
+                body += piece
+                if len(body) > MAX_ANSWER_BYTES:
                     raise InvalidData(f"{self._who} answered with more than {MAX_ANSWER_BYTES // 2**20} MiB.")
             return answer.status_code, bytes(body), answer.headers.get("Retry-After", "0")
 
@@ -155,5 +155,4 @@ def _read_some(answer: requests.Response) -> bytes:
 
 
 def _about(batch: Sequence[Completion]) -> str:
-    which = "" if len(batch) == 1 else f"{len(batch)} responses, of which the first was "
-    return f", for {which}{batch[0].describe()}."
+    return f", for {describe_batch(batch)}."
