@@ -1,4 +1,5 @@
 # Two rewards with weights: helpfulness is learnt from pairs here, and harmlessness by the job in benchmarks/harmless.
+# Paths start at this file's folder, or at the claim's root: put the data and that job's run folder there.
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:

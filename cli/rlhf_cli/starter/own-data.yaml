@@ -19,7 +19,7 @@ spec:
     chatTemplate: "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}"
 
   # The steps are few and the learning rates high, to finish in minutes on a CPU.
-  # With a GPU and a larger model, start from the defaults: remove these three sections.
+  # With a GPU and a larger model, start from the defaults: put compute: {gpusPerNode: 1} in place of these three.
   sft: {maxSteps: 20, batchSize: 8, learningRate: 2.0e-4}
   reward: {maxSteps: 20, batchSize: 8, learningRate: 1.0e-4}
   ppo:
