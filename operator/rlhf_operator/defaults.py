@@ -46,7 +46,10 @@ def with_defaults(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dic
     """A copy: the stored spec is never changed."""
     if (stored["metadata"].get("labels") or {}).get(QUEUE_LABEL):
         defaults = _without_queues(defaults)
-    return {**stored, "spec": merge(defaults, stored.get("spec", {}), "spec")}
+    spec = stored.get("spec", {})
+    if "export" not in spec:  # its trainer may be one that does not know the field
+        defaults = {name: value for name, value in defaults.items() if name != "export"}
+    return {**stored, "spec": merge(defaults, spec, "spec")}
 
 
 def _without_queues(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -193,10 +193,11 @@ def test_the_export_pod_takes_its_defaults(label, queue):
     assert f"export waits in the queue {queue}" in world.look().end("prepare").end("sft").status.message
 
 
-def test_defaults_for_export_start_no_export():
+def test_defaults_for_export_do_not_reach_a_job_without_one():
     world = World(phases=["sft"])
     world.settings = OperatorSettings(job_defaults={"export": {"compute": {"queue": "cpu"}}})
-    assert world.look().end("prepare").end("sft").status.phase == "Succeeded"
+    assert "export" not in world.look().new_request()["spec"]
+    assert world.end("prepare").end("sft").status.phase == "Succeeded"
 
 
 def test_a_phases_mappings_merge_over_the_jobs_unless_empty():

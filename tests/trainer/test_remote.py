@@ -112,13 +112,13 @@ def test_the_hub_gives_data_and_takes_a_model_in_one_commit(shared_base, hub):
     remote = harness.describe(shared_base, phases=["sft"], data={"sources": [{"path": "hf://datasets/team/rows"}]})
     assert remote.launch("prepare").finish().digests == run.result("prepare").digests
 
-    hub.files = {"model-00001-of-00002.safetensors": b"stale", export.MARKER: b"{}", "LICENSE": b"kept"}
+    kept = {"LICENSE": b"kept", "adapter_model.safetensors": b"added since"}
+    stale = {"model-00001-of-00002.safetensors": b"stale", "model.safetensors.index.json": b"{}"}
+    hub.files = {export.MARKER: b"{}", **stale, **kept}
     launch = run.launch("export")
     assert launch.finish().outcome == Outcome.SUCCEEDED, launch.log
     saved = {file.name: file.read_bytes() for file in run.folder("sft").model.iterdir()}
-    assert {name: content for name, content in hub.files.items() if name != export.MARKER} == saved | {
-        "LICENSE": b"kept"
-    }
+    assert {name: content for name, content in hub.files.items() if name != export.MARKER} == saved | kept
     assert hub.commits == 1
     assert hub.created[0].get("private") or hub.created[0]["visibility"] == "private"
 
@@ -130,7 +130,7 @@ def test_the_hub_keeps_what_no_job_has_exported(shared_base, monkeypatch, weight
             pass
 
         def list_repo_files(self, _):
-            return [".gitattributes", "README.md", weights]
+            return [".gitattributes", "README.md", "tokenizer_config.json", weights]
 
     monkeypatch.setattr(export, "HfApi", Repository)
     with pytest.raises(InvalidSpec, match=rf"holds {weights}, which no job has exported"):

@@ -143,5 +143,5 @@ def test_a_model_is_not_refused_for_how_its_config_names_its_sizes(base, monkeyp
 
     assert run.result("sft").outcome == Outcome.SUCCEEDED
     policy = run.request("sft").prepared.read_findings().models["policy"]
-    # Each of its two linear layers keeps its input of 8 numbers, and the embedding its one index.
-    assert policy.layers * policy.activations in (16, 17)
+    # Each of its two linear layers keeps its input of 8 numbers.
+    assert (policy.layers, policy.activations) == (2, 8)

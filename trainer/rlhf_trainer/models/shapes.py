@@ -25,10 +25,10 @@ def measure_shape(probed: Any, config: Any) -> ModelShape:
         adaptable[name.rpartition(".")[2]] += sum(whole.base_model.get_submodule(name).weight.shape)
     return ModelShape(
         parameters=whole.num_parameters(),
-        layers=_layers(config),
+        layers=_layers(whole),
         width=whole.get_input_embeddings().embedding_dim,
         vocabulary=config.get_text_config().vocab_size,
-        activations=_kept_for_backward(probed) // (PROBE_TOKENS * _layers(probed.config)),
+        activations=_kept_for_backward(probed) // (PROBE_TOKENS * _layers(probed)),
         # Other families sample one response at a time, and their configs size attention in ways of their own.
         cached=cached_numbers(config) if can_pack(config) else 0,
         adaptable=adaptable,
@@ -41,9 +41,10 @@ def classifier_shape(config: Any) -> ModelShape:
     return ModelShape(parameters=model.num_parameters())
 
 
-def _layers(config: Any) -> int:
-    """A model that names its depth otherwise counts as one deep layer, which keeps as much as all of its own."""
-    return getattr(config.get_text_config(), "num_hidden_layers", 1)
+def _layers(model: Any) -> int:
+    """Where a config has its own name for the depth, that is the length of the longest stack of modules."""
+    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential))
+    return getattr(model.config.get_text_config(), "num_hidden_layers", None) or max(map(len, stacks), default=1)
 
 
 @torch.enable_grad()

@@ -1,6 +1,7 @@
 """Copies the final model to export.path. No place ever holds part of a model that would load."""
 
 import json
+import re
 import shutil
 import tempfile
 import time
@@ -27,7 +28,9 @@ MARKER = "rlhf-export.json"
 # Without it transformers loads nothing, so it is written last.
 CONFIG = "config.json"
 # An adapter or a converted model comes without that file.
-MODEL_ENDINGS = (CONFIG, ".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
+# What an earlier export may have written that would load in place of this one's files.
+SUPERSEDED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|.*\.jinja")
 
 Files = Mapping[str, Path]
 
@@ -104,12 +107,12 @@ def _to_hub(files: Files, target: str) -> None:
     hub, repository = HfApi(), target.removeprefix("hf://")
     hub.create_repo(repository, private=True, exist_ok=True)
     present = [name for name in hub.list_repo_files(repository) if "/" not in name]
-    model = [name for name in present if name.endswith(MODEL_ENDINGS)]
+    model = [name for name in present if name == CONFIG or name.endswith(WEIGHT_ENDINGS)]
     if model and MARKER not in present:
         raise InvalidSpec(
             f"spec.export.path: {target} holds {model[0]}, which no job has exported. Name another repository."
         )
-    stale = (name for name in present if ".safetensors" in name or name.endswith(".jinja"))
+    stale = filter(SUPERSEDED.fullmatch, present)
     changes: list[Any] = [CommitOperationDelete(name) for name in stale if name not in files]
     changes += [CommitOperationAdd(name, file) for name, file in files.items()]
     hub.create_commit(repository, changes, commit_message="Export from rlhf-operator")
