@@ -198,3 +198,5 @@ if __name__ == "__main__":
     for request in map(PhaseRequest.model_validate, work["requests"]):
         if not request.folder.read_result():
             run_phase(request, work["stop_after"] and StopAfter(request, work["stop_after"]))
+    # As the worker ends: a gloo thread that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
