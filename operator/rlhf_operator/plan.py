@@ -102,11 +102,12 @@ def _gang(name: str, entry: PhaseStatus, observed: Observed) -> Gang:
 def _follow_attempt(result: Plan, entry: PhaseStatus, gang: Gang, observed: Observed, now: datetime) -> None:
     key, was_running = entry.key or "", entry.state is PhaseState.RUNNING
     entry = record_checkpoint(entry, reported_checkpoint(gang, key))
+    with_preempted = find_ending(gang, key, was_running, now)
+    gang = since_admission(gang)
     ending = find_ending(gang, key, was_running, now)
-    if not isinstance(ending, Ending) or ending.outcome.retryable:
-        # What stands in spite of a preemption is success, or a failure that no retry would mend.
-        gang = since_admission(gang)
-        ending = find_ending(gang, key, was_running, now)
+    # What stands in spite of a preemption is success, or a failure that no retry would mend.
+    if isinstance(with_preempted, Ending) and not with_preempted.outcome.retryable and not isinstance(ending, Settling):
+        ending = with_preempted
     if isinstance(ending, Ending):
         result.put(record_ending(entry, ending, now))
         result.events.append(attempt_ended(entry, ending))

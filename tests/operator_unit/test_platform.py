@@ -87,6 +87,36 @@ def test_preemption_is_free_and_keeps_the_job(seen_in_between):
     assert world.run("sft").status.phase == "sft"
 
 
+def readmitted_after(outcome):
+    """Node 0 reported this as its gang was preempted. Its pods are still remembered, and new ones run."""
+    world = set_suspended(World(**QUEUED).look().end("prepare"), False).run("sft").wait(500)
+    last_word = report(outcome, world.entry("sft").key)
+    preempted = [ended(0, int(outcome != "Succeeded"), last_word, delete_by=500), ended(1, 1, delete_by=500)]
+    for item in preempted:
+        item["metadata"]["uid"] += "-preempted"
+    world.pods["preempted"] = preempted
+    world.seconds = 1000
+    return set_suspended(world, False).run("sft")
+
+
+@pytest.mark.parametrize(("outcome", "state"), [("Succeeded", "Succeeded"), ("InvalidData", "Failed")])
+def test_an_end_that_no_retry_would_change_stands_in_spite_of_a_preemption(outcome, state):
+    assert readmitted_after(outcome).entry("sft").state == state
+
+
+@pytest.mark.parametrize(("outcome", "state"), [("Succeeded", "Succeeded"), ("InvalidData", "Failed")])
+def test_a_gang_that_was_once_preempted_gets_to_end_and_keeps_its_logs(outcome, state):
+    world = readmitted_after("Interrupted")
+    code, last_word = int(outcome != "Succeeded"), report(outcome, world.entry("sft").key)
+    world.pods["demo-sft-1"][0] = ended(0, code, last_word, after=1000)
+    assert (world.look().entry("sft").state, world.plan.delete_jobs) == ("Running", [])
+
+    world.pods["demo-sft-1"][1] = ended(1, code, after=1000)
+    conditions = world.jobs["demo-sft-1"]["status"]["conditions"]
+    conditions.append({"type": "Failed" if code else "Complete", "status": "True"})
+    assert (world.look().entry("sft").state, world.plan.delete_jobs) == (state, [])
+
+
 def test_kueue_labels_go_on_the_job_and_a_phases_queue_wins():
     labels = {"kueue.x-k8s.io/queue-name": "cpu", "kueue.x-k8s.io/priority-class": "low", "argocd/instance": "x"}
     made = render_objects(
