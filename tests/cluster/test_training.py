@@ -58,7 +58,10 @@ def scrape_config(monitor, proxy):
                 "regex": endpoint["port"],
                 "action": "keep",
             },
+            {"source_labels": ["__meta_kubernetes_pod_phase"], "regex": "Failed|Succeeded", "action": "drop"},
             {"source_labels": pod[:1], "target_label": "namespace"},
+            # All targets have the proxy's address, so this alone keeps two replicas' series apart.
+            {"source_labels": pod[1:2], "target_label": "pod"},
             {
                 "source_labels": pod,
                 "regex": "(.+);(.+);(.+)",
@@ -127,7 +130,8 @@ def check_the_dashboard(prometheus, job):
     # One scrape that takes over its second empties these until the next.
     reward = job.phase("ppo")["metrics"]["reward"]
     eventually(lambda: [float(item["value"][1]) for item in prometheus(final)] == [reward], seconds=20)
-    eventually(lambda: prometheus(f'rlhf_operator_leader{{namespace="{job.kubectl.namespace}"}} == 1'), seconds=20)
+    leader = f'rlhf_operator_leader{{namespace="{job.kubectl.namespace}"}}'
+    eventually(lambda: sorted(item["value"][1] for item in prometheus(leader)) == ["0", "1"], seconds=20)
 
 
 def check_that_edits_train_only_what_they_change(job, submit, fields, workspace):
