@@ -62,7 +62,15 @@ def train_and_measure(task, phase, beta, settings):
 
 
 @pytest.mark.parametrize(
-    ("method", "beta"), [*((method, 0.4) for method in METHODS), ("separate critic", 0.6), ("shared trunk", 0.6)]
+    ("method", "beta"),
+    [
+        ("separate critic", 0.4),
+        ("shared trunk", 0.6),
+        ("rloo", 0.4),
+        ("grpo", 0.4),
+        pytest.param("separate critic", 0.6, marks=pytest.mark.slow),
+        pytest.param("shared trunk", 0.4, marks=pytest.mark.slow),
+    ],
 )
 def test_ppo_reaches_the_known_optimum(task, method, beta):
     tiny.write_rows(task / "rows.jsonl", [{"prompt": "a b"}])
