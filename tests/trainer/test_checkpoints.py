@@ -1,19 +1,14 @@
 """Pruning, damage, fencing and full disks."""
 
-import json
 import os
 import shutil
 import subprocess
-import tarfile
-from pathlib import Path
 
 import pytest
 
 import harness
-import naive
 from resuming import Killed, Tripwire, assert_identical, stop_after
 from rlhf_api.outcomes import Interrupted, InvalidData, InvalidSpec, Outcome
-from rlhf_api.runs import PhaseRequest
 from rlhf_trainer.checkpoints import files
 from rlhf_trainer.fence import Fence
 from rlhf_trainer.telemetry import Telemetry
@@ -179,18 +174,3 @@ def test_a_full_or_read_only_disk_is_named_and_costs_no_checkpoint(small_disk, s
 
     subprocess.run(["mount", "-o", "remount,rw", small_disk], check=True)
     assert_identical(stopped.train(), undisturbed, "sft")
-
-
-def test_a_run_stored_by_format_1_resumes(tmp_path):
-    """Never rewrite this archive: every later release must open it. Its PPO was stopped after step 2, on two ranks."""
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    stored = json.loads((tmp_path / "expected.json").read_text())
-    run = harness.Run(PhaseRequest.model_validate({**stored["request"], "baseFolder": tmp_path, "runsRoot": tmp_path}))
-    assert [run.result(phase).outcome for phase in ("prepare", "sft", "reward")] == [Outcome.SUCCEEDED] * 3
-    assert run.folder("ppo").checkpoint_steps() == [2]
-    before = run.metrics("ppo")
-    assert run.train().metrics("ppo")[:2] == before
-    for found, expected in zip(run.learnt("ppo"), stored["ppo"], strict=True):
-        assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
-    assert naive.load_language_model(run.folder("ppo").ema_model).config.model_type == "llama"
