@@ -5,7 +5,7 @@ import io
 from ruamel.yaml import YAML
 
 from rlhf_api.spec import Job
-from rlhf_operator.manifests import render_objects
+from rlhf_operator.manifests.objects import render_objects
 from rlhf_operator.settings import OperatorSettings
 
 

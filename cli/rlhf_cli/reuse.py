@@ -9,7 +9,7 @@ from rlhf_api.runs import PhaseRequest, RunFolder
 from rlhf_api.spec import runs_as_gang
 from rlhf_cli.lock import read_intent
 from rlhf_cli.terminal import warn
-from rlhf_operator.reuse import goes_first
+from rlhf_operator.plan.reuse import goes_first
 
 _POLL_SECONDS = 0.5
 

@@ -13,8 +13,8 @@ from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import Kubectl, StoredJob
 from rlhf_cli.terminal import warn
 from rlhf_operator import names
-from rlhf_operator.pod import CONFINED_CONTAINER, confined_pod
-from rlhf_operator.pod_state import read_pod
+from rlhf_operator.manifests.pod import CONFINED_CONTAINER, confined_pod
+from rlhf_operator.observe.pod_state import read_pod
 
 # It ends by itself if the command is killed.
 LIFETIME_SECONDS = 12 * 3600

@@ -13,18 +13,18 @@ import kopf
 from kubernetes.aio.config import ConfigException
 from pydantic import ValidationError
 
-from rlhf_operator.cluster import ApiError, Cluster, connect
-from rlhf_operator.complaints import Complaints
-from rlhf_operator.election import Election
 from rlhf_operator.names import MANAGER
-from rlhf_operator.progress import ProgressPoller, progress_session
+from rlhf_operator.observe.terminated_pods import Sightings
+from rlhf_operator.observe.warning_events import Complaints
 from rlhf_operator.reconcile import Reconciler
-from rlhf_operator.scope import Scope
+from rlhf_operator.runtime.cluster import ApiError, Cluster, connect
+from rlhf_operator.runtime.election import Election
+from rlhf_operator.runtime.progress import ProgressPoller, progress_session
+from rlhf_operator.runtime.scope import Scope
+from rlhf_operator.runtime.telemetry import Telemetry, serving
+from rlhf_operator.runtime.watches import kopf_registry, kopf_settings, notice_deletions
+from rlhf_operator.runtime.workqueue import WorkQueue
 from rlhf_operator.settings import ENVIRONMENT_PREFIX, OperatorSettings
-from rlhf_operator.sightings import Sightings
-from rlhf_operator.telemetry import Telemetry, serving
-from rlhf_operator.watches import kopf_registry, kopf_settings, notice_deletions
-from rlhf_operator.workqueue import WorkQueue
 
 WORKERS = 8
 

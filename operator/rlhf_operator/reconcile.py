@@ -13,19 +13,19 @@ from rlhf_api.pipeline import phase_order
 from rlhf_api.spec import API_VERSION, KIND, Job
 from rlhf_api.status import PhaseState, Status
 from rlhf_operator import names
-from rlhf_operator.cluster import ApiError, Cluster, Object
-from rlhf_operator.complaints import Complaints
-from rlhf_operator.edits import shape
-from rlhf_operator.events import Event
-from rlhf_operator.manifests import KEY_PLACEHOLDER, Launch, build_attempt
+from rlhf_operator.manifests.objects import KEY_PLACEHOLDER, Launch, build_attempt
+from rlhf_operator.manifests.pod import claim_name
 from rlhf_operator.names import JobRef
-from rlhf_operator.observe import Observed, Resource, has_service, observe_children, read_claim, read_resource
-from rlhf_operator.plan import RECHECK_SOON, Plan, latest_jobs, plan
-from rlhf_operator.pod import claim_name
-from rlhf_operator.progress import ProgressPoller
+from rlhf_operator.observe.observed import Observed, Resource, has_service, observe_children, read_claim, read_resource
+from rlhf_operator.observe.terminated_pods import Sightings
+from rlhf_operator.observe.warning_events import Complaints
+from rlhf_operator.plan.edits import shape
+from rlhf_operator.plan.events import Event
+from rlhf_operator.plan.planner import RECHECK_SOON, Plan, latest_jobs, plan
+from rlhf_operator.runtime.cluster import ApiError, Cluster, Object
+from rlhf_operator.runtime.progress import ProgressPoller
+from rlhf_operator.runtime.telemetry import Telemetry
 from rlhf_operator.settings import OperatorSettings
-from rlhf_operator.sightings import Sightings
-from rlhf_operator.telemetry import Telemetry
 
 MAX_EVENT_LENGTH = 1024
 

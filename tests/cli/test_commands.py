@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from rlhf_api.manifest import load_job
-from rlhf_operator.manifests import render_objects
+from rlhf_operator.manifests.objects import render_objects
 from rlhf_operator.settings import OperatorSettings
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from rlhf_operator.pod import CONFINED_CONTAINER, confined_pod
+from rlhf_operator.manifests.pod import CONFINED_CONTAINER, confined_pod
 
 pytestmark = pytest.mark.cluster
 

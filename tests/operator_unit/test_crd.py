@@ -8,7 +8,7 @@ from pydantic import Field
 from rlhf_api.base import Settings
 from rlhf_api.crd import build_crd, structural_schema
 from rlhf_api.manifest import load_job
-from rlhf_operator.manifests import render_objects
+from rlhf_operator.manifests.objects import render_objects
 from rlhf_operator.settings import OperatorSettings
 
 REPOSITORY = Path(__file__).resolve().parents[2]

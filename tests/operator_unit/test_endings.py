@@ -1,11 +1,11 @@
 import pytest
 
 from objects import NOW, UID, at, ended, indexed_job, pod, report
-from rlhf_operator.endings import Settling, find_ending
 from rlhf_operator.names import JobRef
-from rlhf_operator.observe import Gang, observe_children
-from rlhf_operator.pod_state import read_pod
-from rlhf_operator.sightings import Sightings
+from rlhf_operator.observe.observed import Gang, observe_children
+from rlhf_operator.observe.pod_state import read_pod
+from rlhf_operator.observe.terminated_pods import Sightings
+from rlhf_operator.plan.endings import Settling, find_ending
 
 REF = JobRef("team", "demo")
 EVICTED = [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]

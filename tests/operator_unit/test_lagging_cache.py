@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 import pytest
 
 from objects import NOW, indexed_job, pod
-from rlhf_operator.complaints import Complaints
 from rlhf_operator.names import JobRef, service_name
-from rlhf_operator.progress import ProgressPoller
+from rlhf_operator.observe.terminated_pods import Sightings
+from rlhf_operator.observe.warning_events import Complaints
 from rlhf_operator.reconcile import Reconciler
-from rlhf_operator.sightings import Sightings
-from rlhf_operator.telemetry import Telemetry
+from rlhf_operator.runtime.progress import ProgressPoller
+from rlhf_operator.runtime.telemetry import Telemetry
 from world import World
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from objects import at, ended, pod, report
-from rlhf_operator.observe import Claim
+from rlhf_operator.observe.observed import Claim
 from world import World, finished, in_sft
 
 UNSCHEDULABLE = [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU"}]

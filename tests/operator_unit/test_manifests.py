@@ -8,7 +8,7 @@ from rlhf_api.merge import merge
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.pipeline import prepare_key
 from rlhf_api.runs import PhaseRequest
-from rlhf_operator.manifests import KEY_PLACEHOLDER, Launch, build_attempt, render_objects
+from rlhf_operator.manifests.objects import KEY_PLACEHOLDER, Launch, build_attempt, render_objects
 from rlhf_operator.settings import OperatorSettings
 
 SETTINGS = OperatorSettings(node_pool_label="example.com/pool")
@@ -94,7 +94,7 @@ def test_render_needs_storage():
 
 
 def test_the_builders_need_none_of_the_operator_extra():
-    script = "import sys, rlhf_operator.manifests; print(*sys.modules)"
+    script = "import sys, rlhf_operator.manifests.objects; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"kopf", "kubernetes", "prometheus_client", "aiohttp"} & set(loaded)
 

@@ -2,8 +2,8 @@ import pytest
 
 from objects import DIGESTS, at, ended, indexed_job, pod, report
 from rlhf_api.metrics import Progress
-from rlhf_operator.observe import Claim
-from rlhf_operator.restarts import backoff
+from rlhf_operator.observe.observed import Claim
+from rlhf_operator.plan.restarts import backoff
 from rlhf_operator.settings import OperatorSettings
 from world import World, finished, in_sft
 

@@ -5,10 +5,10 @@ import pytest
 from objects import at, ended, job, pod, report
 from rlhf_cli.kubectl import StoredJob
 from rlhf_cli.volume_pod import build_pod
-from rlhf_operator import complaints
-from rlhf_operator.manifests import render_objects
-from rlhf_operator.observe import Claim
-from rlhf_operator.pod_state import Symptom
+from rlhf_operator.manifests.objects import render_objects
+from rlhf_operator.observe import warning_events
+from rlhf_operator.observe.observed import Claim
+from rlhf_operator.observe.pod_state import Symptom
 from rlhf_operator.settings import OperatorSettings
 from world import World, finished, in_sft
 
@@ -55,15 +55,17 @@ def test_a_warning_counts_only_until_its_step_is_done():
 
 
 def test_a_flood_of_events_is_not_kept():
-    noted = complaints.Complaints()
-    subjects = [{"metadata": {"namespace": "a", "uid": str(number)}} for number in range(complaints.MAX_OBJECTS + 9)]
+    noted = warning_events.Complaints()
+    subjects = [
+        {"metadata": {"namespace": "a", "uid": str(number)}} for number in range(warning_events.MAX_OBJECTS + 9)
+    ]
     for subject in subjects:
         about = {"kind": "Job", "name": "demo-sft-1", **subject["metadata"]}
         metadata = {"namespace": "a", "uid": "event", "creationTimestamp": "2026"}
         noted.note({"metadata": metadata, "involvedObject": about, "reason": "FailedCreate", "message": "x" * 9999})
     kept = noted.about(subjects)
-    assert len(kept) == complaints.MAX_OBJECTS
-    assert {len(symptom.message) for (symptom,) in kept.values()} == {complaints.MAX_MESSAGE_LENGTH}
+    assert len(kept) == warning_events.MAX_OBJECTS
+    assert {len(symptom.message) for (symptom,) in kept.values()} == {warning_events.MAX_MESSAGE_LENGTH}
 
 
 def test_time_in_a_queue_does_not_count_against_the_start():

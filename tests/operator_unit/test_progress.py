@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from rlhf_api.metrics import Progress
-from rlhf_operator.progress import MAX_BYTES, fetch_progress
+from rlhf_operator.runtime.progress import MAX_BYTES, fetch_progress
 
 GOOD = {"phase": "ppo", "key": "k", "step": 2, "totalSteps": 9, "metrics": {"reward": 0.5}}
 

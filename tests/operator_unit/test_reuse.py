@@ -6,8 +6,8 @@ import pytest
 from objects import DIGESTS
 from rlhf_api.manifest import load_job
 from rlhf_api.pipeline import phase_keys, prepare_key
-from rlhf_operator.observe import read_resource
-from rlhf_operator.reuse import goes_first
+from rlhf_operator.observe.observed import read_resource
+from rlhf_operator.plan.reuse import goes_first
 from world import World, finished, in_sft
 
 SWEEP = Path(__file__).resolve().parents[2] / "examples" / "sweep"

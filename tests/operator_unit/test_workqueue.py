@@ -1,7 +1,7 @@
 import asyncio
 
 from rlhf_operator.names import JobRef
-from rlhf_operator.workqueue import WorkQueue
+from rlhf_operator.runtime.workqueue import WorkQueue
 
 A, B = JobRef("team", "a"), JobRef("team", "b")
 

@@ -6,7 +6,7 @@ import torch
 
 import harness
 import tiny
-from rlhf_trainer.vigil import Vigil
+from rlhf_trainer.runtime.heartbeat import Vigil
 
 PHASES = ("sft", "reward", "ppo")
 NOISY_REWARD = """import random

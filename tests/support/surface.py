@@ -107,7 +107,7 @@ def helm_values():
 
 
 def operator_series():
-    from rlhf_operator.telemetry import Telemetry
+    from rlhf_operator.runtime.telemetry import Telemetry
 
     return sorted(family.name for family in Telemetry().registry.collect() if family.name.startswith("rlhf_"))
 

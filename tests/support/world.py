@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 
 from objects import DIGESTS, UID, at, ended, indexed_job, manifest, pod, report
-from rlhf_operator.observe import Claim, observe_children, read_resource
-from rlhf_operator.plan import plan
+from rlhf_operator.observe.observed import Claim, observe_children, read_resource
+from rlhf_operator.plan.planner import plan
 from rlhf_operator.settings import OperatorSettings
 
 

@@ -36,5 +36,5 @@ def fp16_anywhere(monkeypatch):
     from deepspeed.accelerator import get_accelerator
 
     monkeypatch.setattr(type(get_accelerator()), "is_fp16_supported", lambda _: True)
-    for module in ("context", "phases.prepare"):
+    for module in ("context", "prepare.phase"):
         monkeypatch.setattr(f"rlhf_trainer.{module}.check_device", lambda *_: None)

@@ -10,8 +10,8 @@ import harness
 from resuming import Killed, Tripwire, assert_identical, stop_after
 from rlhf_api.outcomes import Interrupted, InvalidData, InvalidSpec, Outcome
 from rlhf_trainer.checkpoints import files
-from rlhf_trainer.fence import Fence
-from rlhf_trainer.telemetry import Telemetry
+from rlhf_trainer.storage.fence import Fence
+from rlhf_trainer.telemetry.recorder import Telemetry
 from rlhf_trainer.worker import report_failure
 
 SPEC = {"phases": ["sft"], "sft": {"maxSteps": 8}, "checkpoint": {"everySteps": 2}}

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 import tiny
 from rlhf_api.data import Data
 from rlhf_api.outcomes import InvalidSpec
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %} {{ message.content }} <turn>{% endfor %}"

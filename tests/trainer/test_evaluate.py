@@ -11,7 +11,7 @@ import recording
 import tiny
 from rlhf_api.outcomes import InvalidData
 from rlhf_api.verdict import wilson_interval
-from rlhf_trainer.comparison import diversity, length_share
+from rlhf_trainer.phases.comparison import diversity, length_share
 
 GOOD_SHARE = "sum(4 <= token < 8 for token in ids) / len(ids)"
 

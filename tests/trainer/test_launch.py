@@ -10,7 +10,7 @@ import pytest
 import harness
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_trainer.launch import choose_report
-from rlhf_trainer.supervisor import Ending
+from rlhf_trainer.runtime.supervisor import Ending
 from rlhf_trainer.worker import report_failure
 
 

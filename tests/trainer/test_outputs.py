@@ -15,8 +15,8 @@ import harness
 import naive
 import tiny
 from rlhf_api.metrics import Progress
-from rlhf_trainer.fence import Fence
-from rlhf_trainer.telemetry import Telemetry
+from rlhf_trainer.storage.fence import Fence
+from rlhf_trainer.telemetry.recorder import Telemetry
 
 EVERY_PHASE = {"learning_rate", "grad_norm", "tokens_per_second", "step_seconds"}
 PROMISED = {

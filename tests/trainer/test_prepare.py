@@ -13,7 +13,7 @@ import harness
 import tiny
 from rlhf_api.outcomes import InvalidData, InvalidSpec
 from rlhf_trainer.data import index
-from rlhf_trainer.disk import describe_disk_error
+from rlhf_trainer.storage.disk import describe_disk_error
 
 PHASES = ("sft", "reward", "ppo")
 

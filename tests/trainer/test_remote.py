@@ -15,7 +15,7 @@ import resuming
 import servers
 from rlhf_api.outcomes import InvalidData, InvalidSpec, Outcome, Unreachable
 from rlhf_trainer.phases import export
-from rlhf_trainer.tracking import tracking
+from rlhf_trainer.telemetry.wandb import tracking
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,12 @@ import tiny
 from rlhf_api.outcomes import Hung, InvalidData, InvalidSpec, Outcome, Unreachable
 from rlhf_api.rewards import Match, RewardTerm
 from rlhf_trainer.batch import Exchange
-from rlhf_trainer.scoring import service
-from rlhf_trainer.scoring.classifier import Classifier
-from rlhf_trainer.scoring.completion import Completion
-from rlhf_trainer.scoring.guard import guarded
-from rlhf_trainer.scoring.matching import match_reward
-from rlhf_trainer.vigil import Abandoned
+from rlhf_trainer.rewards import service
+from rlhf_trainer.rewards.classifier import Classifier
+from rlhf_trainer.rewards.completion import Completion
+from rlhf_trainer.rewards.guard import guarded
+from rlhf_trainer.rewards.matching import match_reward
+from rlhf_trainer.runtime.heartbeat import Abandoned
 from servers import http_server
 
 

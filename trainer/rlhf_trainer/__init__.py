@@ -1,0 +1,4 @@
+from rlhf_api.renames import keep_old_paths
+from rlhf_trainer._moved import MOVED_MODULES
+
+keep_old_paths(__name__, MOVED_MODULES)

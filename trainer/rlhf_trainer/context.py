@@ -11,14 +11,14 @@ from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import GangPhase, Spec, TrainingPhase
 from rlhf_api.training import Training
 from rlhf_trainer.data.tables import Table
-from rlhf_trainer.device import check_device, dtype_of, has_native_bf16, local_device
 from rlhf_trainer.engine.fitting import fitting_compute
 from rlhf_trainer.engine.overrides import check_overrides
 from rlhf_trainer.engine.setup import Placement, join_ranks
 from rlhf_trainer.models.varlen import enable_varlen
-from rlhf_trainer.ranks import Ranks
-from rlhf_trainer.tracking import check_tracking
-from rlhf_trainer.vigil import Vigil
+from rlhf_trainer.runtime.device import check_device, dtype_of, has_native_bf16, local_device
+from rlhf_trainer.runtime.heartbeat import Vigil
+from rlhf_trainer.runtime.ranks import Ranks
+from rlhf_trainer.telemetry.wandb import check_tracking
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,11 @@ from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
 from rlhf_api.runs import RENDEZVOUS_PORT, PhaseRequest
 from rlhf_api.spec import runs_as_gang
 from rlhf_report.page import update_report
-from rlhf_trainer.disk import describe_disk_error
-from rlhf_trainer.relay import redactor_for, relaying
-from rlhf_trainer.reuse import reuse_phase
-from rlhf_trainer.scratch import Scratch
-from rlhf_trainer.supervisor import Ending, Supervisor
+from rlhf_trainer.runtime.log_relay import redactor_for, relaying
+from rlhf_trainer.runtime.scratch import Scratch
+from rlhf_trainer.runtime.supervisor import Ending, Supervisor
+from rlhf_trainer.storage.disk import describe_disk_error
+from rlhf_trainer.storage.reuse import reuse_phase
 
 # Past startTimeoutSeconds, so that a peer which never starts is reported by the operator, with the cause.
 RENDEZVOUS_MARGIN_SECONDS = 120

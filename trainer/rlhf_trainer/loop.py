@@ -11,13 +11,13 @@ from typing import Protocol
 from rlhf_api.conflicts import compute_field
 from rlhf_api.outcomes import Diverged, Hung, InvalidData, InvalidSpec, Outcome, Report, Unreachable
 from rlhf_api.runs import Sample
-from rlhf_trainer.checkpoints.keeper import Keeper
+from rlhf_trainer.checkpoints.checkpointer import Keeper
 from rlhf_trainer.checkpoints.state import PlainState, Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.fence import Fence
+from rlhf_trainer.runtime.heartbeat import Abandoned
 from rlhf_trainer.schedule import seed_global_streams
-from rlhf_trainer.telemetry import Telemetry
-from rlhf_trainer.vigil import Abandoned
+from rlhf_trainer.storage.fence import Fence
+from rlhf_trainer.telemetry.recorder import Telemetry
 
 # How many held-out prompts are answered in samples.jsonl at each evaluation.
 SAMPLE_COUNT = 6

@@ -12,10 +12,10 @@ import transformers
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import runs_as_gang
-from rlhf_trainer.disk import describe_disk_error
-from rlhf_trainer.models.remote_code import TRUST_REMOTE_CODE
-from rlhf_trainer.scratch import Scratch
-from rlhf_trainer.vigil import Abandoned, Vigil, end_with
+from rlhf_trainer.runtime.heartbeat import Abandoned, Vigil, end_with
+from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
+from rlhf_trainer.runtime.scratch import Scratch
+from rlhf_trainer.storage.disk import describe_disk_error
 
 # gloo raises a plain RuntimeError, so only its words tell.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo/transport|remote process exited")
@@ -27,7 +27,7 @@ def run_phase(request: PhaseRequest, progress_file: Path | None = None, vigil: V
     TRUST_REMOTE_CODE.set(request.spec.trust_remote_code)
     # Imported here, because prepare and export have no use for DeepSpeed, which takes seconds to load.
     if request.phase == "prepare":
-        from rlhf_trainer.phases.prepare import prepare
+        from rlhf_trainer.prepare.phase import prepare
 
         return prepare(request)
     if request.phase == "export":

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_trainer.checkpoints.state import Stateful
-from rlhf_trainer.fence import sync
-from rlhf_trainer.ranks import Ranks
+from rlhf_trainer.runtime.ranks import Ranks
+from rlhf_trainer.storage.fence import sync
 
 FORMAT = 1
 MARKER = "checkpoint.json"

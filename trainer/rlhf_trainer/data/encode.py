@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlhf_api.data import Data, Use
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.data.conversation import Conversation
 from rlhf_trainer.data.records import Unusable as Unusable
 from rlhf_trainer.data.sources import Row

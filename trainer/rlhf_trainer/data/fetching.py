@@ -12,7 +12,7 @@ import fsspec
 from rlhf_api.data_files import DATA_SUFFIXES, data_files_among, is_pattern, local_files
 from rlhf_api.outcomes import InvalidData, PhaseError, Unreachable
 from rlhf_api.redaction import without_credentials
-from rlhf_trainer.disk import is_disk_error
+from rlhf_trainer.storage.disk import is_disk_error
 
 MAX_FILES = 10_000
 LISTING = "files.json"

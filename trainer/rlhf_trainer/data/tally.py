@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Literal
 
 from rlhf_api.findings import Lengths, Stretch, UseFindings
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.data.conversation import Conversation, opening
 from rlhf_trainer.data.encode import Segments
 from rlhf_trainer.data.sources import Row

@@ -6,7 +6,7 @@ from rlhf_api.compute import Compute
 from rlhf_api.memory import Setup, with_default_stage
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import GangPhase
-from rlhf_trainer.ranks import Ranks
+from rlhf_trainer.runtime.ranks import Ranks
 
 
 def fitting_compute(request: PhaseRequest, phase: GangPhase, ranks: Ranks, dtype: torch.dtype) -> Compute:

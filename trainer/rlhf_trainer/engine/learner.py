@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_api.training import Training
+from rlhf_trainer.batch import Exchange
 from rlhf_trainer.engine.runner import ItemT, Runner
 from rlhf_trainer.engine.setup import Placement, training_config
 from rlhf_trainer.engine.shards import TrainingState
 from rlhf_trainer.engine.weights import Weights
+from rlhf_trainer.losses import language_model_loss
 from rlhf_trainer.models.networks import Network
 
 ADAM_BETAS = (0.9, 0.95)
@@ -100,6 +102,18 @@ class Learner(Runner):
         if self.scales_loss and not math.isfinite(self.grad_norm):
             return {}
         return {f"{prefix}grad_norm": self.grad_norm}
+
+
+def accumulate_language_model(learner: Learner, exchanges: Sequence[Exchange], weight: float = 1.0) -> float:
+    """Adds the gradient of the mean loss of the responses' tokens, times `weight`. Returns that mean."""
+
+    def terms(micro_batch: list[Exchange]) -> Terms:
+        output = learner.forward(micro_batch)
+        loss = language_model_loss(output.logprobs)
+        # A shared value head must take part in every backward pass, or ZeRO waits for its gradient.
+        return Terms(weight * loss + 0 * output.values, {"loss": loss})
+
+    return learner.accumulate(exchanges, terms, units=sum(len(item.response) for item in exchanges))["loss"]
 
 
 def step_together(learners: Sequence[Learner]) -> bool:

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rlhf_api.compute import Compute
-from rlhf_trainer.ranks import Ranks
-from rlhf_trainer.vigil import Vigil
+from rlhf_trainer.runtime.heartbeat import Vigil
+from rlhf_trainer.runtime.ranks import Ranks
 
 # DeepSpeed's default of 5e8 allocates gigabytes for every engine, whatever the model's size.
 BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}

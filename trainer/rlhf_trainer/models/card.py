@@ -11,7 +11,7 @@ from rlhf_api.lineage import published_settings
 from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL, phase_keys
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import PhaseName
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 
 _TITLES = {"sft": "Supervised fine-tune", "dpo": "DPO policy", "reward": "Reward model", "ppo": "{method} policy"}
 

@@ -12,7 +12,7 @@ from rlhf_api.training import Lora
 from rlhf_trainer.models.attention import IMPLEMENTATION
 from rlhf_trainer.models.lora import add_adapters
 from rlhf_trainer.models.networks import Policy, Scorer
-from rlhf_trainer.models.remote_code import TRUST_REMOTE_CODE
+from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
 
 # Tested against a plain forward pass. A short probe cannot vouch for others: some differ only far into a sequence.
 PACKED_FAMILIES = frozenset(

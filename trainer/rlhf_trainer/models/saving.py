@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rlhf_trainer.data.codec import Codec
-from rlhf_trainer.fence import Fence
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.models.lora import merge_adapters
 from rlhf_trainer.models.networks import Network, Policy
+from rlhf_trainer.storage.fence import Fence
 
 
 def save_model(

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from rlhf_trainer.checkpoints.state import Piece, PlainState, Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.engine.learner import Terms
-from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import implicit_rewards, pairwise_loss
 from rlhf_trainer.models.loading import load_policy
@@ -18,6 +17,7 @@ from rlhf_trainer.phases.pairs import Pair, accuracy, both_sides, read_pairs
 from rlhf_trainer.phases.supervised import NOTHING_KEPT, answer_held_out, apply_gradient, save_policy
 from rlhf_trainer.rollout.actor import Actor
 from rlhf_trainer.schedule import supervised_order, total_steps
+from rlhf_trainer.storage.fence import Fence
 
 
 class ReferenceLogprobs(PlainState):

@@ -13,16 +13,16 @@ from rlhf_api.pipeline import EVALUATION_DATA, rewards_by_content
 from rlhf_api.runs import Sample
 from rlhf_api.verdict import Verdict
 from rlhf_trainer.batch import Exchange
-from rlhf_trainer.comparison import diversity, length_share, win_rate
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.runner import Runner
-from rlhf_trainer.fence import Fence
 from rlhf_trainer.models.loading import load_policy
-from rlhf_trainer.rewards import Completion, Rewards, Scores
+from rlhf_trainer.phases.comparison import diversity, length_share, win_rate
+from rlhf_trainer.rewards.weighted import Completion, Rewards, Scores
 from rlhf_trainer.rollout.actor import Sampler
 from rlhf_trainer.schedule import Stream, random_stream, seed_global_streams
+from rlhf_trainer.storage.fence import Fence
 
 SIDES = ("before", "after")
 

@@ -18,9 +18,9 @@ from rlhf_api.pipeline import phase_keys
 from rlhf_api.results import KEY_MARK
 from rlhf_api.runs import PhaseRequest, write_atomically
 from rlhf_trainer.data.fetching import remote_failure
-from rlhf_trainer.disk import is_disk_error
-from rlhf_trainer.fence import sync
 from rlhf_trainer.models.card import exported_card
+from rlhf_trainer.storage.disk import is_disk_error
+from rlhf_trainer.storage.fence import sync
 
 WAITS_SECONDS = (2, 8)
 # Says which model a place holds, or is about to.

@@ -7,9 +7,8 @@ import torch
 from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.engine.learner import Learner, Terms
-from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import pairwise_loss, pool_scores, span_loss
 from rlhf_trainer.models.card import model_card, scoring_notes
@@ -17,8 +16,9 @@ from rlhf_trainer.models.loading import load_scorer
 from rlhf_trainer.models.saving import save_model
 from rlhf_trainer.phases.pairs import Pair, accuracy, both_sides, read_pairs
 from rlhf_trainer.phases.supervised import NOTHING_KEPT, apply_gradient
+from rlhf_trainer.rewards.trained import score_exchanges
 from rlhf_trainer.schedule import RowOrder, supervised_order, total_steps
-from rlhf_trainer.scoring.trained import score_exchanges
+from rlhf_trainer.storage.fence import Fence
 
 # How many chosen answers set the offset that brings their mean score to 0.
 OFFSET_SAMPLE = 256

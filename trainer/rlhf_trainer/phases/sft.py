@@ -6,28 +6,16 @@ from rlhf_api.pipeline import POLICY_MODEL
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.data.tables import Table
-from rlhf_trainer.engine.learner import Learner, Terms
-from rlhf_trainer.fence import Fence
+from rlhf_trainer.engine.learner import accumulate_language_model
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import language_model_loss
 from rlhf_trainer.models.loading import load_policy
 from rlhf_trainer.phases.supervised import NOTHING_KEPT, answer_held_out, apply_gradient, save_policy
 from rlhf_trainer.rollout.actor import Actor
 from rlhf_trainer.schedule import supervised_order, total_steps
-
-
-def accumulate_language_model(learner: Learner, exchanges: Sequence[Exchange], weight: float = 1.0) -> float:
-    """Adds the gradient of the mean loss of the responses' tokens, times `weight`. Returns that mean."""
-
-    def terms(micro_batch: list[Exchange]) -> Terms:
-        output = learner.forward(micro_batch)
-        loss = language_model_loss(output.logprobs)
-        # A shared value head must take part in every backward pass, or ZeRO waits for its gradient.
-        return Terms(weight * loss + 0 * output.values, {"loss": loss})
-
-    return learner.accumulate(exchanges, terms, units=sum(len(item.response) for item in exchanges))["loss"]
+from rlhf_trainer.storage.fence import Fence
 
 
 class SftPhase:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from rlhf_api.runs import PhaseRequest, Sample
 from rlhf_api.training import Training
 from rlhf_trainer.batch import Item
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import Learner
-from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import SAMPLE_COUNT, StepResult
 from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.saving import save_model
 from rlhf_trainer.rollout.actor import Actor
 from rlhf_trainer.schedule import Stream, learning_rate_factor
+from rlhf_trainer.storage.fence import Fence
 
 NOTHING_KEPT = "No model was kept."
 

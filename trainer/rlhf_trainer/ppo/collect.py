@@ -12,7 +12,7 @@ from rlhf_trainer.batch import Exchange
 from rlhf_trainer.engine.runner import Runner
 from rlhf_trainer.models.networks import PolicyOutput
 from rlhf_trainer.ppo.models import Models
-from rlhf_trainer.rewards import Completion, Scores
+from rlhf_trainer.rewards.weighted import Completion, Scores
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rlhf_api.pipeline import CRITIC_MODEL
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.engine.learner import Learner
 from rlhf_trainer.engine.runner import Frozen, Runner
 from rlhf_trainer.models.loading import load_policy, load_scorer
 from rlhf_trainer.models.lora import adapters_off
-from rlhf_trainer.rewards import Rewards
+from rlhf_trainer.rewards.weighted import Rewards
 from rlhf_trainer.rollout.actor import Actor
 
 Reference = Callable[[], AbstractContextManager[Runner]]

@@ -17,7 +17,6 @@ from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.conversation import shown
 from rlhf_trainer.data.tables import Table
-from rlhf_trainer.fence import Fence
 from rlhf_trainer.loop import SAMPLE_COUNT, Evaluation, StepResult
 from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.saving import save_model
@@ -27,6 +26,7 @@ from rlhf_trainer.ppo.estimators import ESTIMATORS
 from rlhf_trainer.ppo.models import load_models
 from rlhf_trainer.ppo.update import Experience, StepSettings, build_experience, mini_batches, update
 from rlhf_trainer.schedule import RowOrder, Stream, clip_range_at, learning_rate_factor, ppo_steps, temperature_at
+from rlhf_trainer.storage.fence import Fence
 
 # Sampling is slow, so an evaluation answers no more held-out prompts than this.
 MAX_EVAL_PROMPTS = 256

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from rlhf_api.training import Ppo
 from rlhf_trainer.batch import Exchange
-from rlhf_trainer.engine.learner import Learner, Terms, step_together
+from rlhf_trainer.engine.learner import Learner, Terms, accumulate_language_model, step_together
 from rlhf_trainer.losses import approximate_kl, kl_loss, outside_clip_range, policy_loss, token_weights, value_loss
-from rlhf_trainer.phases.sft import accumulate_language_model
 from rlhf_trainer.ppo.collect import KeptPasses, Rollout
 from rlhf_trainer.ppo.estimators import Estimate
 from rlhf_trainer.ppo.models import Models

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.codec import Codec
+from rlhf_trainer.data.chat_tokenizer import Codec
 from rlhf_trainer.engine.learner import Learner
 from rlhf_trainer.models.networks import Policy
 from rlhf_trainer.rollout.engine import RolloutEngine

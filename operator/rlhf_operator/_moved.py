@@ -1,0 +1,26 @@
+"""The released modules that have moved: each old path, and its new one. Both import as the same module."""
+
+MOVED_MODULES = {
+    "cluster": "runtime.cluster",
+    "complaints": "observe.warning_events",
+    "conditions": "plan.conditions",
+    "diagnosis": "plan.diagnosis",
+    "edits": "plan.edits",
+    "election": "runtime.election",
+    "endings": "plan.endings",
+    "events": "plan.events",
+    "pinning": "plan.pinning",
+    "pod": "manifests.pod",
+    "pod_state": "observe.pod_state",
+    "progress": "runtime.progress",
+    "queueing": "plan.kueue",
+    "restarts": "plan.restarts",
+    "reuse": "plan.reuse",
+    "scope": "runtime.scope",
+    "sightings": "observe.terminated_pods",
+    "storage": "plan.storage",
+    "telemetry": "runtime.telemetry",
+    "timeouts": "plan.timeouts",
+    "watches": "runtime.watches",
+    "workqueue": "runtime.workqueue",
+}

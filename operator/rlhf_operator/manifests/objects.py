@@ -1,0 +1,136 @@
+"""The objects that run a job. Pure, and free of Kubernetes libraries, so that `rlhf render` shares it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlhf_api.metrics import METRICS_PORT
+from rlhf_api.pipeline import phase_order, prepare_key
+from rlhf_api.runs import CLUSTER_RUNS_ROOT, RENDEZVOUS_PORT, WORKSPACE, PhaseRequest
+from rlhf_api.spec import API_VERSION, KIND, Job, PhaseName
+from rlhf_operator import names
+from rlhf_operator.manifests.pod import FILES_FOLDER, claim_name, pod_template, sizing_phase, storage
+from rlhf_operator.settings import OperatorSettings
+
+KEY_PLACEHOLDER = "KEY-KNOWN-AFTER-PREPARE"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One attempt at one phase."""
+
+    phase: PhaseName
+    key: str
+    attempt: int = 1
+    digests: Mapping[str, str] = field(default_factory=dict)
+    reuse_only: bool = False
+
+
+def render_objects(job: Job, settings: OperatorSettings) -> list[dict[str, Any]]:
+    """The claim, the Service and each phase's first Job. A training phase's key needs prepare, so is a placeholder."""
+    launches = [
+        Launch(phase, prepare_key(job.spec) if phase == "prepare" else KEY_PLACEHOLDER)
+        for phase in phase_order(job.spec)
+    ]
+    claims = [build_claim(job)] if storage(job.spec).size else []
+    return [*claims, build_service(job), *(build_attempt(job, launch, settings) for launch in launches)]
+
+
+def build_claim(job: Job) -> dict[str, Any]:
+    """It has no owner, so the results outlive the RLHFJob."""
+    asked = storage(job.spec)
+    shared = any(job.spec.compute_for(phase).nodes > 1 for phase in job.spec.phases)
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": _metadata(claim_name(job), job, _job_labels(job, owner_uid=None), owner_uid=None),
+        "spec": {
+            "accessModes": [asked.access_mode or ("ReadWriteMany" if shared else "ReadWriteOnce")],
+            "resources": {"requests": {"storage": asked.size}},
+            **({"storageClassName": asked.storage_class_name} if asked.storage_class_name else {}),
+        },
+    }
+
+
+def queue_of(job: Job, phase: PhaseName) -> str | None:
+    return job.spec.compute_for(phase).queue or job.labels.get(names.QUEUE_LABEL) or None
+
+
+def build_service(job: Job, owner_uid: str | None = None) -> dict[str, Any]:
+    labels = _job_labels(job, owner_uid)
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _metadata(names.service_name(job.name), job, labels, owner_uid),
+        "spec": {
+            "clusterIP": "None",
+            # Ranks must find node 0 before any of them is ready.
+            "publishNotReadyAddresses": True,
+            "selector": _job_labels(job, owner_uid=None),
+            "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
+        },
+    }
+
+
+def build_attempt(job: Job, launch: Launch, settings: OperatorSettings, owner_uid: str | None = None) -> dict[str, Any]:
+    name = names.attempt_name(job.name, launch.phase, launch.attempt)
+    sized_as = sizing_phase(launch.phase, launch.reuse_only)
+    compute, queue = job.spec.compute_for(sized_as), queue_of(job, sized_as)
+    labels = _job_labels(job, owner_uid) | {names.PHASE_LABEL: launch.phase, names.ATTEMPT_LABEL: str(launch.attempt)}
+    request = PhaseRequest(
+        name=job.name,
+        namespace=job.namespace,
+        phase=launch.phase,
+        key=launch.key,
+        spec=job.spec,
+        digests=dict(launch.digests),
+        base_folder=Path(WORKSPACE),
+        # prepare copies what it reads to the volume, so a ConfigMap that is edited or pruned disturbs no later phase.
+        files_folder=Path(FILES_FOLDER) if launch.phase == "prepare" and job.spec.files else None,
+        runs_root=Path(CLUSTER_RUNS_ROOT),
+        nodes=compute.nodes,
+        processes=compute.processes,
+        leader_host=f"{name}-0.{names.service_name(job.name)}",
+        metrics_port=METRICS_PORT,
+        reuse_only=launch.reuse_only,
+    )
+    # On the Job alone: Kueue would take labelled pods for workloads of their own.
+    for_kueue = {label: value for label, value in job.labels.items() if label.startswith(names.KUEUE_PREFIX)}
+    for_kueue |= {names.QUEUE_LABEL: queue} if queue else {}
+    manifest = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": _metadata(name, job, labels | for_kueue, owner_uid),
+        "spec": {
+            **({"suspend": True} if queue else {}),
+            "completionMode": "Indexed",
+            "completions": compute.nodes,
+            "parallelism": compute.nodes,
+            # A pod that is replaced alone cannot rejoin its gang, so any failure ends the attempt.
+            "backoffLimit": 0,
+            "podFailurePolicy": {
+                "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
+            },
+            "template": pod_template(request, labels, settings),
+        },
+    }
+    # A copy that shares no part: YAML would print shared parts as aliases.
+    unshared: dict[str, Any] = json.loads(json.dumps(manifest))
+    return unshared
+
+
+def _job_labels(job: Job, owner_uid: str | None) -> dict[str, str]:
+    labels = {names.MANAGED_BY_LABEL: names.MANAGER, names.JOB_LABEL: job.name}
+    return labels | ({names.OWNER_LABEL: owner_uid} if owner_uid else {})
+
+
+def _metadata(name: str, job: Job, labels: dict[str, str], owner_uid: str | None) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"name": name, "labels": labels}
+    if job.namespace:
+        metadata["namespace"] = job.namespace
+    if owner_uid:
+        owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": owner_uid, "controller": True}
+        metadata["ownerReferences"] = [owner]
+    return metadata

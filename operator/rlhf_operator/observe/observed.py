@@ -1,0 +1,148 @@
+"""From the API server's objects to what `plan` reads. Pure."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from pydantic import ValidationError
+
+from rlhf_api.manifest import parse_job
+from rlhf_api.metrics import Progress
+from rlhf_api.outcomes import InvalidSpec
+from rlhf_api.redaction import Redactor
+from rlhf_api.spec import Job
+from rlhf_api.status import Status
+from rlhf_operator import names
+from rlhf_operator.defaults import literal_variables, with_defaults
+from rlhf_operator.manifests.objects import render_objects
+from rlhf_operator.observe.pod_state import PodState, Symptom, read_pod
+from rlhf_operator.settings import OperatorSettings
+
+Object = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Resource:
+    """An RLHFJob as stored."""
+
+    name: str
+    uid: str
+    generation: int
+    status: Status
+    redact: Redactor
+    job: Job | None = None  # with the chart's defaults filled in; None if the spec is invalid
+    problem: str = ""
+
+    @property
+    def reuse_from(self) -> str | None:
+        return self.job.spec.reuse_from if self.job else None
+
+
+@dataclass(frozen=True)
+class Gang:
+    """One attempt: its Job, its pods, or both."""
+
+    uid: str = ""
+    nodes: int = 0
+    exists: bool = False
+    deleting: bool = False
+    finished: bool = False
+    evicted: bool = False
+    suspended: bool = False
+    admitted_at: datetime | None = None  # when it was last resumed
+    pods: tuple[PodState, ...] = ()
+    vanished: tuple[PodState, ...] = ()  # as last sighted
+
+
+@dataclass(frozen=True)
+class Claim:
+    access_modes: tuple[str, ...]
+    size: str = "0"
+    storage_class: str | None = None
+    uid: str | None = None
+
+
+@dataclass(frozen=True)
+class Observed:
+    gangs: Mapping[str, Gang] = field(default_factory=dict)  # by Job name
+    strangers: tuple[PodState, ...] = ()  # pods of a deleted RLHFJob of the same name, which write to the same folder
+    taken_names: frozenset[str] = frozenset()  # of Jobs, whoever owns them
+    has_service: bool = False
+    claim: Claim | None = None  # None if it does not exist
+    warnings: Mapping[str, tuple[Symptom, ...]] = field(default_factory=dict)  # by the UID of a Job or pod
+    refusal: str = ""  # why the API server calls the pods of this spec invalid
+    create_error: str = ""  # why the last try at creating an object failed
+    progress: Progress | None = None
+    sources: tuple[Resource, ...] = ()  # the job that spec.reuseFrom names, the one that it names, and so on
+
+
+def read_resource(stored: Object, settings: OperatorSettings) -> Resource:
+    metadata = stored["metadata"]
+    try:
+        status = Status.model_validate(stored.get("status", {}))
+    except ValidationError:
+        # As good as lost, which is safe: each phase finds its result on the volume.
+        status = Status()
+    redact = Redactor(literal_variables(stored.get("spec")))
+    resource = Resource(metadata["name"], metadata["uid"], metadata["generation"], status, redact)
+    defaults = settings.job_defaults if status.pinned_defaults is None else status.pinned_defaults
+    try:
+        job = parse_job(with_defaults(stored, defaults))
+        render_objects(job, settings)
+    except InvalidSpec as error:
+        return replace(resource, problem=str(error))
+    return replace(resource, job=job)
+
+
+def read_claim(claim: Object) -> Claim:
+    spec = claim["spec"]
+    size = spec["resources"]["requests"]["storage"]
+    return Claim(tuple(spec["accessModes"]), size, spec.get("storageClassName"), claim["metadata"]["uid"])
+
+
+def observe_children(uid: str, jobs: Iterable[Object], pods: Iterable[Object], sighted: Iterable[PodState]) -> Observed:
+    jobs, present = list(jobs), [read_pod(pod) for pod in pods]
+    gangs = {job["metadata"]["name"]: _read_job(job) for job in jobs if _owned_by(job, uid)}
+    noted = {pod.uid: pod for pod in sighted if pod.owner_uid == uid}
+    for pod in sorted((pod for pod in present if pod.owner_uid == uid), key=lambda pod: pod.rank):
+        if earlier := noted.pop(pod.uid, None):
+            pod = replace(pod, exit=pod.exit or earlier.exit, disruption=pod.disruption or earlier.disruption)
+            pod = replace(pod, deleted_at=earlier.deleted_at or pod.deleted_at)
+        gang = gangs.get(pod.job_name, Gang())
+        gangs[pod.job_name] = replace(gang, pods=(*gang.pods, pod))
+    for pod in noted.values():
+        gang = gangs.get(pod.job_name, Gang())
+        gangs[pod.job_name] = replace(gang, vanished=(*gang.vanished, pod))
+    return Observed(
+        gangs=gangs,
+        strangers=tuple(pod for pod in present if pod.owner_uid != uid),
+        taken_names=frozenset(job["metadata"]["name"] for job in jobs) | {pod.job_name for pod in present},
+    )
+
+
+def has_service(name: str, services: Iterable[Object]) -> bool:
+    return any(service["metadata"]["name"] == names.service_name(name) for service in services)
+
+
+def _owned_by(child: Object, uid: str) -> bool:
+    return any(owner["uid"] == uid for owner in child["metadata"].get("ownerReferences", []))
+
+
+def _read_job(job: Object) -> Gang:
+    conditions = job.get("status", {}).get("conditions", [])
+    holding = [condition for condition in conditions if condition["status"] == "True"]
+    suspension = next((condition for condition in conditions if condition["type"] == "Suspended"), None)
+    resumed = suspension["lastTransitionTime"] if suspension and suspension["status"] == "False" else None
+    return Gang(
+        uid=job["metadata"]["uid"],
+        nodes=job["spec"]["completions"],
+        exists=True,
+        deleting="deletionTimestamp" in job["metadata"],
+        finished=any(condition["type"] in ("Complete", "Failed") for condition in holding),
+        # The policy's only rule is for disruptions, and this record outlives the pod.
+        evicted=any(condition.get("reason") == "PodFailurePolicy" for condition in holding),
+        # Until the Job controller has seen it resumed, there is no telling its old pods from its new ones.
+        suspended=job["spec"].get("suspend", False) or suspension in holding,
+        admitted_at=datetime.fromisoformat(resumed) if resumed else None,
+    )

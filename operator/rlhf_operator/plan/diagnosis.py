@@ -1,0 +1,117 @@
+"""Why a gang has not started: from Kubernetes' scattered words to one cause and what to do about it. Pure."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from rlhf_api.spec import runs_as_gang
+from rlhf_api.status import Status
+from rlhf_operator.observe.observed import Gang, Observed
+from rlhf_operator.observe.pod_state import Symptom
+
+MAX_DETAIL_LENGTH = 700
+
+
+class Cause(StrEnum):
+    """In order of precedence."""
+
+    QUOTA_EXCEEDED = "QuotaExceeded"
+    POD_SECURITY = "PodSecurity"
+    SERVICE_ACCOUNT_MISSING = "ServiceAccountMissing"
+    REFUSED = "Refused"
+    CLAIM_MISSING = "ClaimMissing"
+    CLAIM_UNBOUND = "ClaimUnbound"
+    SECRET_MISSING = "SecretMissing"
+    CONFIG_MAP_MISSING = "ConfigMapMissing"
+    IMAGE_PULL = "ImagePull"
+    UNSCHEDULABLE = "Unschedulable"
+    MOUNT_FAILED = "MountFailed"
+    NODE_TROUBLE = "NodeTrouble"
+    QUEUED = "Queued"
+
+
+@dataclass(frozen=True)
+class HoldUp:
+    cause: Cause
+    message: str
+
+
+# The first pattern that is found in "<reason>: <message>" decides.
+_RULES = {
+    Cause.IMAGE_PULL: r"^(ErrImage\w+|ImagePullBackOff|InvalidImageName|ImageInspectError|RegistryUnavailable):",
+    Cause.QUOTA_EXCEEDED: r"(exceeded|failed) quota",
+    Cause.POD_SECURITY: r"violates PodSecurity",
+    Cause.SERVICE_ACCOUNT_MISSING: r'serviceaccount "[^"]*" not found',
+    Cause.REFUSED: r"^FailedCreate:",
+    Cause.CLAIM_MISSING: r'persistentvolumeclaim "[^"]*" (not found|is being deleted)',
+    Cause.CLAIM_UNBOUND: r"unbound immediate PersistentVolumeClaims",
+    Cause.SECRET_MISSING: r'secret "[^"]*" not found|find key \S+ in Secret|non-existent secret key',
+    Cause.CONFIG_MAP_MISSING: r'configmap "[^"]*" not found|find key \S+ in ConfigMap|non-existent config key',
+    Cause.UNSCHEDULABLE: r"^(Unschedulable|SchedulingGated|SchedulerError):",
+    Cause.MOUNT_FAILED: r"^Failed(Mount|AttachVolume|MapVolume):",
+    Cause.NODE_TROUBLE: r"",
+}
+_ADVICE = {
+    Cause.QUOTA_EXCEEDED: "the namespace's quota does not allow it. Raise the quota, or change {compute}.resources",
+    Cause.POD_SECURITY: "the namespace's Pod Security level forbids its pods. Take what is named out of podTemplate",
+    Cause.SERVICE_ACCOUNT_MISSING: "its ServiceAccount is missing. Create it, or change spec.serviceAccountName",
+    Cause.REFUSED: "the API server refuses to create what it needs",
+    Cause.CLAIM_MISSING: "a claim that its pods mount is missing. Create it",
+    Cause.CLAIM_UNBOUND: "a claim has no volume yet. Check that its storage class exists and offers its access mode",
+    Cause.SECRET_MISSING: "a Secret, or a key in one, is missing. Create it in this namespace",
+    Cause.CONFIG_MAP_MISSING: "a ConfigMap, or a key in one, is missing. Create it in this namespace",
+    Cause.IMAGE_PULL: "its image cannot be pulled. Check spec.image and the pull secrets",
+    Cause.UNSCHEDULABLE: "no node can take its pods. Add nodes, or change {compute}",
+    Cause.MOUNT_FAILED: "a volume cannot be mounted",
+    Cause.NODE_TROUBLE: "a node cannot start its pod",
+}
+# What differs from one try to the next, or says nothing to a user.
+_NOISE = re.compile(
+    r'\(combined from similar events\): |Error creating: |pods "[^"]*" is forbidden: | (no new claims|preemption:).*',
+    re.DOTALL,
+)
+# Their words hold ids and times, or take turns, for as long as the cause lasts.
+_RESTLESS = (Cause.IMAGE_PULL, Cause.MOUNT_FAILED, Cause.NODE_TROUBLE, Cause.REFUSED)
+# Their words hold counts of nodes and of use, which other people's work changes.
+_COUNTING = (Cause.UNSCHEDULABLE, Cause.QUOTA_EXCEEDED)
+
+
+def diagnose(phase: str, gang: Gang, observed: Observed) -> HoldUp | None:
+    found = [(_cause(symptom), _NOISE.sub("", symptom.message)) for symptom in _symptoms(gang, observed)]
+    if not found:
+        return None
+    cause = min((cause for cause, _ in found), key=list(Cause).index)
+    details = sorted({detail for other, detail in found if other is cause})
+    detail = "; ".join(details[:1] if cause in (*_RESTLESS, *_COUNTING) else details)
+    advice = _ADVICE[cause].format(compute="compute" if runs_as_gang(phase) else f"{phase}.compute")
+    return HoldUp(cause, f"{phase} is held up: {advice}. Kubernetes says: {detail[:MAX_DETAIL_LENGTH]}")
+
+
+def steadied(hold_up: HoldUp, before: Status) -> HoldUp:
+    """Keeps the words that the status has while they mean the same, so that a waiting job is not written to."""
+    if before.reason != hold_up.cause:
+        return hold_up
+    only_counts_differ = re.sub(r"\d+", "", before.message) == re.sub(r"\d+", "", hold_up.message)
+    if hold_up.cause in _RESTLESS or (hold_up.cause in _COUNTING and only_counts_differ):
+        return HoldUp(hold_up.cause, before.message)
+    return hold_up
+
+
+def _cause(symptom: Symptom) -> Cause:
+    text = f"{symptom.reason}: {symptom.message}"
+    return next(cause for cause, pattern in _RULES.items() if re.search(pattern, text))
+
+
+def _symptoms(gang: Gang, observed: Observed) -> Iterator[Symptom]:
+    """An Event outlives its cause, so it counts only while the step that it is about is still to be done."""
+    if observed.create_error:
+        yield Symptom("FailedCreate", observed.create_error)
+    if len(gang.pods) < gang.nodes:
+        # Pods are checked in a fixed order, so the latest refusal is the one that still holds.
+        yield from observed.warnings.get(gang.uid, ())[-1:]
+    for pod in gang.pods:
+        if pod.waiting_for:
+            yield pod.waiting_for
+        elif pod.being_set_up:
+            yield from observed.warnings.get(pod.uid, ())

@@ -1,0 +1,111 @@
+"""Brings the phases in a status into line with the spec, keeping all that an edit leaves valid."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+from rlhf_api.gates import failed_gate, gates
+from rlhf_api.outcomes import InvalidSpec, Outcome
+from rlhf_api.pipeline import KEY_LENGTH, phase_keys, phase_order, prepare_key
+from rlhf_api.spec import ALL_PHASES, Job, PhaseName, Spec
+from rlhf_api.status import PhaseState, PhaseStatus, Status
+from rlhf_operator.manifests.pod import claim_name
+from rlhf_operator.names import KUEUE_PREFIX
+from rlhf_operator.observe.observed import Claim
+
+
+def shape(job: Job, phase: PhaseName) -> str:
+    """Covers the user's settings, not the generated pod, so that upgrading the operator restarts no gang."""
+    spec, for_kueue = job.spec, {name: value for name, value in job.labels.items() if name.startswith(KUEUE_PREFIX)}
+    parts = {
+        **({"labels": for_kueue} if for_kueue else {}),
+        "compute": spec.compute_for(phase).model_dump(mode="json", exclude_defaults=True),
+        **spec.model_dump(
+            mode="json", include={"image", "service_account_name", "env", "env_from"}, exclude_defaults=True
+        ),
+    }
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:KEY_LENGTH]
+
+
+def apply_edits(status: Status, job: Job, generation: int, claim: Claim | None) -> Status:
+    spec, entries = job.spec, {entry.name: entry for entry in status.phases}
+    claim_uid = _claim_uid(status, job, generation, claim)
+    if status.claim_name != claim_name(job) or status.claim_uid not in (None, claim_uid):
+        # The results are on the other volume.
+        entries = {name: PhaseStatus(name=name, attempts=entry.attempts) for name, entry in entries.items()}
+    order = phase_order(spec, status.digests)
+    for name in order:
+        if name not in entries or entries[name].state is PhaseState.SKIPPED:
+            entries[name] = _afresh(entries.get(name, PhaseStatus(name=name)), key=None)
+    for name in set(entries) - set(order):
+        # Kept for its attempt count and finished keys alone.
+        entries[name] = _afresh(entries[name], key=None).model_copy(update={"state": PhaseState.SKIPPED})
+
+    if entries["prepare"].key != (key := prepare_key(spec)):
+        # New inputs, or a new revision: what failed gets another try.
+        failed = [entry for entry in entries.values() if entry.state is PhaseState.FAILED and not _is_final(entry)]
+        entries |= {entry.name: _afresh(entry, entry.key) for entry in failed}
+    if _was_refused(entries["prepare"]) and generation != status.observed_generation:
+        # prepare also refuses settings that are not in its key, such as compute.deepspeed.
+        entries["prepare"] = _afresh(entries["prepare"], key)
+    entries["prepare"] = _edited(entries["prepare"], key, job)
+    # Until prepare is done the other keys are unknown, and a phase that is running may well keep its key.
+    if entries["prepare"].state is PhaseState.SUCCEEDED:
+        for name, key in _training_keys(spec, status.digests).items():
+            entries[name] = _gated(_edited(entries[name], key, job), spec)
+
+    ordered = [entries[name] for name in ALL_PHASES if name in entries]
+    listed = [entry for entry in ordered if entry.state is not PhaseState.SKIPPED or entry.attempts]
+    return status.model_copy(update={"phases": listed, "claim_name": claim_name(job), "claim_uid": claim_uid})
+
+
+def _claim_uid(status: Status, job: Job, generation: int, claim: Claim | None) -> str | None:
+    """A job that has ended takes no notice of a new claim until it is edited: the name may have gone to other work."""
+    if claim is None:
+        return status.claim_uid if status.claim_name == claim_name(job) else None
+    ended = status.phase in ("Succeeded", "Failed") and status.reason != Outcome.INVALID_SPEC
+    return status.claim_uid if ended and status.observed_generation == generation else claim.uid
+
+
+def _training_keys(spec: Spec, digests: Mapping[str, str]) -> dict[PhaseName, str]:
+    try:
+        return phase_keys(spec, digests)
+    except KeyError as missing:
+        raise InvalidSpec(
+            f"spec.image: prepare reported no digest for {missing.args[0]}. Use a trainer image of the operator's "
+            "version, and set a new spec.revision"
+        ) from None
+
+
+def _edited(entry: PhaseStatus, key: str, job: Job) -> PhaseStatus:
+    if entry.key != key:
+        return _afresh(entry, key)
+    if not _is_final(entry) and entry.state is not PhaseState.PENDING and entry.shape != shape(job, entry.name):
+        kept = {"started_at", "checkpoint_step", "total_steps"}
+        return _afresh(entry, key).model_copy(update={name: getattr(entry, name) for name in kept})
+    return entry
+
+
+def _is_final(entry: PhaseStatus) -> bool:
+    """Its result is on the volume, where another attempt under the same key would only read it."""
+    kept = entry.state is PhaseState.FAILED and entry.outcome in (Outcome.DIVERGED, Outcome.GATE_FAILED)
+    return entry.state is PhaseState.SUCCEEDED or kept
+
+
+def _gated(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
+    """Decided afresh on each pass from the phase's final metrics, so that moving a gate starts no pod."""
+    if not _is_final(entry) or entry.outcome is Outcome.DIVERGED:
+        return entry
+    if why := failed_gate(gates(spec), entry.name, entry.metrics):
+        return entry.model_copy(update={"state": PhaseState.FAILED, "outcome": Outcome.GATE_FAILED, "message": why})
+    if entry.outcome is Outcome.GATE_FAILED:
+        return entry.model_copy(update={"state": PhaseState.SUCCEEDED, "outcome": Outcome.SUCCEEDED, "message": ""})
+    return entry
+
+
+def _was_refused(entry: PhaseStatus) -> bool:
+    return (entry.state, entry.outcome) == (PhaseState.FAILED, Outcome.INVALID_SPEC)
+
+
+def _afresh(entry: PhaseStatus, key: str | None) -> PhaseStatus:
+    return PhaseStatus(name=entry.name, key=key, attempts=entry.attempts, finished_keys=entry.finished_keys)

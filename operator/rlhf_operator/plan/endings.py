@@ -1,0 +1,113 @@
+"""Whether an attempt has ended, and why. Causes rank: success, permanent, disruption, crash, a peer's SIGTERM."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, Report
+from rlhf_operator.observe.observed import Gang
+from rlhf_operator.observe.pod_state import Exit, PodState
+
+# How long a gang's other pods get to give their side. Kubernetes takes 50 s to notice a lost node.
+SETTLE_TIME = timedelta(seconds=90)
+
+_SIGKILL, _SIGTERM = 137, 143
+_EVICTED_FOR_MEMORY = "low on resource: memory"
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    message: str = ""
+    report: Report | None = None
+
+
+@dataclass(frozen=True)
+class Settling:
+    """A pod has ended, but a peer may yet give a cause that ranks higher."""
+
+    until: datetime
+
+
+def find_ending(gang: Gang, key: str, was_running: bool, now: datetime) -> Ending | Settling | None:
+    pods = (*gang.pods, *gang.vanished)
+    exits = sorted(((pod, pod.exit) for pod in pods if pod.exit), key=lambda pair: (pair[1].at, pair[0].rank))
+    ended = [(exit.at, ending) for pod, exit in exits if (ending := _pod_ending(pod, exit, key))]
+    # A rank that only lost its connection may be quicker to end than the one that failed.
+    endings = sorted(
+        (ending for _, ending in ended), key=lambda ending: bool(ending.report and ending.report.lost_peer)
+    )
+
+    disruption = _disruption(gang, was_running, now)
+    if not disruption and not (gang.finished and all(pod.stopped for pod in gang.pods)):
+        if not ended:
+            return None
+        if now < (until := ended[0][0] + SETTLE_TIME):
+            return Settling(until)
+
+    ranked = [
+        *(ending for ending in endings if ending.outcome is Outcome.SUCCEEDED),
+        *(ending for ending in endings if not ending.outcome.retryable),
+        # Kubernetes calls this a disruption, but the next attempt would outgrow its node just the same.
+        *(_out_of_memory(pod) for pod, exit in exits if _EVICTED_FOR_MEMORY in exit.reason),
+        *([Ending(Outcome.INTERRUPTED, disruption)] if disruption else []),
+        # A rank that is killed for memory takes its peers down with it, perhaps within the same second.
+        *(ending for ending in endings if ending.outcome is Outcome.OUT_OF_MEMORY),
+        # Likewise the first pod whose watchdog fires.
+        *(ending for ending in endings if ending.outcome is Outcome.HUNG),
+        *(ending for ending in endings if ending.outcome is Outcome.CRASHED),
+        *endings,
+        Ending(Outcome.INTERRUPTED, "its pods were removed before their outcome was read"),
+    ]
+    return ranked[0]
+
+
+def reported_checkpoint(gang: Gang, key: str) -> int:
+    """The newest checkpoint's step, by the word of any pod: the one that caused the ending may have said nothing."""
+    reports = [pod.exit.report for pod in (*gang.pods, *gang.vanished) if pod.exit and pod.exit.report]
+    return max((report.steps for report in reports if report.key == key and report.outcome.retryable), default=0)
+
+
+def _disruption(gang: Gang, was_running: bool, now: datetime) -> str:
+    pods = (*gang.pods, *gang.vanished)
+    if gang.deleting or (not gang.exists and (was_running or pods)):
+        return "its Job was deleted"
+    for pod in pods:
+        if pod.disruption:
+            return f"pod {pod.name} {pod.disruption}"
+    for pod in gang.pods:
+        if pod.lost(now):
+            return f"the node of pod {pod.name} stopped answering"
+    return "a pod was evicted" if gang.evicted else ""
+
+
+def _pod_ending(pod: PodState, exit: Exit, key: str) -> Ending | None:
+    """None for a follower's success: node 0 may still be saving the model."""
+    if (report := exit.report) and report.key == key:
+        if report.outcome is Outcome.SUCCEEDED:
+            return Ending(report.outcome, report.message, report) if pod.rank == 0 else None
+        if not report.outcome.retryable:
+            return Ending(report.outcome, report.message, report)
+        # What a launcher that was killed has left is only the step of its last checkpoint.
+        if exit.reason != "OOMKilled" and exit.code != _SIGKILL:
+            return Ending(report.outcome, f"pod {pod.name}: {report.message or report.outcome}", report)
+    if exit.reason == "OOMKilled":
+        return _out_of_memory(pod)
+    if exit.code is None:
+        return Ending(Outcome.CRASHED, f"pod {pod.name} failed: {exit.reason}")
+    if exit.code == _SIGTERM or (exit.code == _SIGKILL and pod.delete_by):
+        return Ending(Outcome.INTERRUPTED, f"pod {pod.name} was told to stop")
+    detail = f" ({exit.reason})" if exit.reason not in ("", "Error", "Completed") else ""
+    return Ending(
+        Outcome.CRASHED,
+        f"pod {pod.name}: container {exit.container} exited with code {exit.code}{detail} and reported no outcome",
+    )
+
+
+def _out_of_memory(pod: PodState) -> Ending:
+    return Ending(Outcome.OUT_OF_MEMORY, f"pod {pod.name} ran out of memory. {_memory_advice(pod.phase)}")
+
+
+def _memory_advice(phase: str) -> str:
+    if phase in ("prepare", "export"):
+        return f"Raise {phase}.compute.resources.limits.memory, and the request."
+    return f"Raise compute.resources.limits.memory and the request, or use less. {MEMORY_ADVICE}"

@@ -1,0 +1,39 @@
+"""Living with Kueue, which admits a Job by resuming it and preempts it by suspending it. The attempt goes on."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from rlhf_api.outcomes import Outcome
+from rlhf_api.status import PhaseState, PhaseStatus
+from rlhf_operator.observe.observed import Gang
+from rlhf_operator.observe.pod_state import PodState
+from rlhf_operator.plan.diagnosis import Cause, HoldUp
+
+PREEMPTED = "its queue suspended it. It goes on from its checkpoint when it is admitted again"
+
+
+def since_admission(gang: Gang) -> Gang:
+    """Without the pods that a preemption has stopped, whose end is not the attempt's."""
+
+    def current(pod: PodState) -> bool:
+        stopped_before = pod.deleted_at and gang.admitted_at and pod.deleted_at <= gang.admitted_at
+        return not (gang.suspended or stopped_before)
+
+    return replace(gang, pods=tuple(filter(current, gang.pods)), vanished=tuple(filter(current, gang.vanished)))
+
+
+def follow_queue(entry: PhaseStatus, gang: Gang, now: datetime) -> PhaseStatus:
+    if gang.suspended:
+        preempted = {"outcome": Outcome.INTERRUPTED, "message": PREEMPTED} if entry.state is PhaseState.RUNNING else {}
+        return entry.model_copy(update={"state": PhaseState.QUEUED, **preempted})
+    # Both the preemption and the admission may have passed unseen.
+    readmitted = gang.admitted_at and entry.attempt_started_at and gang.admitted_at > entry.attempt_started_at
+    if readmitted or (gang.exists and entry.state is PhaseState.QUEUED):
+        return entry.model_copy(update={"state": PhaseState.STARTING, "attempt_started_at": gang.admitted_at or now})
+    return entry
+
+
+def waiting_in_queue(phase: str, queue: str | None) -> HoldUp:
+    if queue is None:
+        return HoldUp(Cause.QUEUED, f"{phase} waits: something other than the operator has suspended its Job")
+    return HoldUp(Cause.QUEUED, f"{phase} waits in the queue {queue}. `kubectl describe workloads` has Kueue's reasons")

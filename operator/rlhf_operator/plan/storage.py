@@ -1,0 +1,34 @@
+"""Whether a claim can serve a job. Some volumes do not enforce their access mode, so it is checked here."""
+
+from kubernetes.utils.quantity import parse_quantity
+
+from rlhf_api.conflicts import compute_field
+from rlhf_api.outcomes import InvalidSpec
+from rlhf_api.spec import Job
+from rlhf_operator.manifests.pod import claim_name, storage
+from rlhf_operator.observe.observed import Claim
+
+
+def check_claim(job: Job, claim: Claim) -> None:
+    name, asked = claim_name(job), storage(job.spec)
+    _check_access_modes(job, f"spec.storage: the claim {name}", claim.access_modes)
+    # The operator creates a claim but never changes one, and must not pass over a field in silence.
+    exists, advice = f"the claim {name} exists already", "Remove this field, or name a new claim in claimName"
+    if asked.storage_class_name not in (None, claim.storage_class):
+        raise InvalidSpec(f"spec.storage.storageClassName: {exists}, of the class {claim.storage_class}. {advice}")
+    if asked.access_mode not in (None, *claim.access_modes):
+        raise InvalidSpec(f"spec.storage.accessMode: {exists}, and is {', '.join(claim.access_modes)}. {advice}")
+    if asked.size and parse_quantity(asked.size) > parse_quantity(claim.size):
+        raise InvalidSpec(f"spec.storage.size: {exists}, with {claim.size}. Enlarge the claim itself, or ask for less")
+
+
+def _check_access_modes(job: Job, claim: str, modes: tuple[str, ...]) -> None:
+    if "ReadWriteMany" in modes:
+        return
+    found = f"{claim} is {', '.join(modes)}"
+    if not any(mode.startswith("ReadWrite") for mode in modes):
+        raise InvalidSpec(f"{found}, but results are written to it")
+    for phase in job.spec.phases:
+        if (nodes := job.spec.compute_for(phase).nodes) > 1:
+            field = compute_field(job.spec, phase, "nodes")
+            raise InvalidSpec(f"{found}, but {field} is {nodes}; several nodes need ReadWriteMany")

@@ -1,0 +1,44 @@
+"""The two clocks that the operator keeps for a job: on starting a gang, and on keeping a finished job's pods."""
+
+from datetime import datetime, timedelta
+
+from rlhf_api.outcomes import Outcome
+from rlhf_api.spec import Spec
+from rlhf_api.status import ConditionType, PhaseState, PhaseStatus, Status
+from rlhf_operator.plan.endings import Ending
+
+
+def start_deadline(entry: PhaseStatus, spec: Spec) -> datetime | None:
+    """By when every pod of the latest attempt must run."""
+    if entry.attempt_started_at is None:
+        return None
+    return entry.attempt_started_at + timedelta(seconds=spec.start_timeout_seconds)
+
+
+def start_timed_out(entry: PhaseStatus, spec: Spec, hold_up: str) -> Ending:
+    cause = f" {hold_up.rstrip('.')}." if hold_up else ""
+    return Ending(
+        Outcome.START_TIMEOUT,
+        f"The pods of {entry.name} did not all start within {spec.start_timeout_seconds} s.{cause} "
+        "To try again, raise spec.startTimeoutSeconds, change compute or image, or set a new spec.revision",
+    )
+
+
+def retry_if_given_longer(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
+    """An attempt that timed out has the deadline that it missed as its end."""
+    if entry.state is not PhaseState.FAILED or entry.outcome is not Outcome.START_TIMEOUT:
+        return entry
+    deadline = start_deadline(entry, spec)
+    if deadline and entry.ended_at and deadline > entry.ended_at:
+        return entry.model_copy(update={"state": PhaseState.PENDING})
+    return entry
+
+
+def expiry(status: Status, spec: Spec) -> datetime | None:
+    """When the Jobs and pods of a job that has succeeded or failed are to go."""
+    if spec.ttl_seconds_after_finished is None:
+        return None
+    for condition in status.conditions:
+        if condition.status == "True" and condition.type in (ConditionType.COMPLETE, ConditionType.FAILED):
+            return condition.last_transition_time + timedelta(seconds=spec.ttl_seconds_after_finished)
+    return None

@@ -1,0 +1,79 @@
+"""Asks each running job's rank 0 how far it is. Apart from the workers, since a pod may be slow, or worse."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+
+import aiohttp
+
+from rlhf_api.metrics import METRICS_PORT, Progress
+from rlhf_operator.names import JobRef
+from rlhf_operator.observe.pod_state import MAX_STEP, PodState, storable_metrics
+
+MAX_BYTES = 64 * 1024
+TIMEOUT_SECONDS = 3.0
+
+logger = logging.getLogger(__name__)
+
+
+def progress_session() -> aiohttp.ClientSession:
+    # With a limit on connections, one tenant's silent pods would hold up everyone's polls.
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+
+
+async def fetch_progress(
+    session: aiohttp.ClientSession, host: str, port: int = METRICS_PORT, timeout: float = TIMEOUT_SECONDS
+) -> Progress | None:
+    url = f"http://[{host}]:{port}/progress" if ":" in host else f"http://{host}:{port}/progress"
+    try:
+        async with asyncio.timeout(timeout), session.get(url, allow_redirects=False, auto_decompress=False) as answer:
+            answer.raise_for_status()
+            body = b""
+            async for chunk in answer.content.iter_any():
+                if len(body := body + chunk) > MAX_BYTES:
+                    return None
+        fields = json.loads(body)
+        progress = Progress.model_validate(fields | {"metrics": storable_metrics(fields.get("metrics", {}))})
+    except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        # Usual while the trainer loads or saves its models.
+        logger.debug("no progress from %s", url, exc_info=True)
+        return None
+    return progress if 0 <= progress.step < MAX_STEP and 0 <= progress.total_steps < MAX_STEP else None
+
+
+class ProgressPoller:
+    def __init__(self, session: aiohttp.ClientSession, seconds: float, on_change: Callable[[JobRef], None]) -> None:
+        self._session, self._seconds, self._on_change = session, seconds, on_change
+        self._polls: dict[JobRef, tuple[str, asyncio.Task[None]]] = {}
+        self._latest: dict[JobRef, Progress] = {}
+
+    def latest(self, job: JobRef) -> Progress | None:
+        return self._latest.get(job)
+
+    def follow(self, job: JobRef, pod: PodState | None) -> None:
+        """From now on polls this pod for the job, or none."""
+        if job in self._polls:
+            uid, task = self._polls[job]
+            if pod and pod.uid == uid:
+                return
+            task.cancel()
+            del self._polls[job]
+            self._latest.pop(job, None)
+        if pod and pod.ip:
+            self._polls[job] = (pod.uid, asyncio.create_task(self._poll(job, pod.ip)))
+
+    async def until_cancelled(self) -> None:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            for job in list(self._polls):
+                self.follow(job, None)
+
+    async def _poll(self, job: JobRef, host: str) -> None:
+        while True:
+            progress = await fetch_progress(self._session, host)
+            if progress and progress != self._latest.get(job):
+                self._latest[job] = progress
+                self._on_change(job)
+            await asyncio.sleep(self._seconds)

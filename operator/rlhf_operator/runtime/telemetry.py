@@ -1,0 +1,95 @@
+"""The operator's own Prometheus metrics, and the server that also answers its probes."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.aiohttp import make_aiohttp_handler
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rlhf_api.metrics import JOB_LABEL, NAMESPACE_LABEL
+from rlhf_api.status import PhaseState, Status
+from rlhf_operator.names import JobRef
+from rlhf_operator.plan.diagnosis import Cause
+
+_OF_EACH_PHASE = {
+    "attempts": "Attempts at each phase",
+    "crashes": "Crashes counted against maxRestarts",
+    "step": "Steps done",
+    "total_steps": "Steps in all",
+}
+
+
+class Telemetry(Collector):
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.passes = Histogram("rlhf_operator_reconcile_seconds", "Time of a pass over one job", registry=registry)
+        self.errors = Counter("rlhf_operator_reconcile_errors", "Passes that failed", registry=registry)
+        self.events = Counter("rlhf_operator_events", "Events about jobs", ["reason"], registry=registry)
+        self._depth = Gauge("rlhf_operator_queue_depth", "Jobs that wait for a pass", registry=registry)
+        self._leader = Gauge("rlhf_operator_leader", "1 on the replica that holds the Lease", registry=registry)
+        ProcessCollector(registry=registry)
+        self._statuses: dict[JobRef, Status] = {}
+        registry.register(self)
+
+    @contextmanager
+    def leading(self, queue_depth: Callable[[], int]) -> Iterator[None]:
+        """Only the leader speaks for the jobs."""
+        self._leader.set(1)
+        self._depth.set_function(queue_depth)
+        try:
+            yield
+        finally:
+            self._leader.set(0)
+            self._depth.set_function(lambda: 0)
+            self._statuses.clear()
+
+    def show(self, job: JobRef, status: Status) -> None:
+        self._statuses[job] = status
+
+    def forget(self, job: JobRef) -> None:
+        self._statuses.pop(job, None)
+
+    def jobs(self) -> set[JobRef]:
+        return set(self._statuses)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        def family(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"rlhf_operator_{name}", meaning, labels=[NAMESPACE_LABEL, JOB_LABEL, *labels])
+
+        phases = family("job_phase", "1 for the job's status.phase", "phase")
+        held_up = family("job_held_up", "1 while something keeps the job's pods from starting", "reason")
+        results = family("phase_result", "The final metrics of a phase that has ended", "phase", "metric")
+        counts = {field: family(f"job_{field}", meaning, "phase") for field, meaning in _OF_EACH_PHASE.items()}
+        causes = set(Cause)
+        for job, status in self._statuses.items():
+            phases.add_metric([*job, status.phase], 1)
+            if status.reason in causes:
+                held_up.add_metric([*job, status.reason], 1)
+            for entry in status.phases:
+                for field, series in counts.items():
+                    series.add_metric([*job, entry.name], getattr(entry, field))
+                if entry.state in (PhaseState.SUCCEEDED, PhaseState.FAILED):
+                    for metric, value in entry.metrics.items():
+                        results.add_metric([*job, entry.name, metric], value)
+        yield from (phases, held_up, results, *counts.values())
+
+
+@asynccontextmanager
+async def serving(telemetry: Telemetry, port: int) -> AsyncIterator[None]:
+    """On the event loop that does the work, so that /healthz falls silent if that is stuck."""
+
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    application = web.Application()
+    application.add_routes([web.get("/metrics", make_aiohttp_handler(telemetry.registry)), web.get("/healthz", alive)])
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, port=port).start()
+        yield
+    finally:
+        await runner.cleanup()

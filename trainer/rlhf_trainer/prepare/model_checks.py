@@ -1,0 +1,102 @@
+"""Prepare's checks of each model: that it loads, fits the data's lengths, and is computed rightly."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_api.findings import ModelShape
+from rlhf_api.outcomes import InvalidSpec, PhaseError
+from rlhf_api.pipeline import CRITIC_MODEL, POLICY_MODEL, REWARD_BASE_MODEL, Input
+from rlhf_api.spec import Spec, TrainingPhase
+from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.models.loading import UnusableModel, position_limit, read_config
+from rlhf_trainer.models.lora import linear_layers, matches
+from rlhf_trainer.prepare.probe import probe_policy, probe_scorer
+from rlhf_trainer.prepare.shapes import measure_shape
+
+
+@dataclass(frozen=True)
+class FetchedModel:
+    label: str  # how messages name it
+    folder: Path
+    config: Any
+    codec: Codec
+
+
+def open_model(item: Input, folder: Path, spec: Spec) -> FetchedModel:
+    label = f"spec.{item.field} ({item.reference})"
+    with blaming(label, folder):
+        config, codec = read_config(folder), Codec(folder, spec.data)
+        text_config = config.get_text_config()
+        if getattr(config, "quantization_config", None):
+            raise UnusableModel("its weights are quantized")
+        if len(codec.tokenizer) <= len(codec.tokenizer.all_special_ids):
+            raise UnusableModel("it has no tokenizer files")
+        if max(codec.stop_tokens) >= text_config.vocab_size:
+            raise UnusableModel(f"its end token is past the {text_config.vocab_size} tokens of its embedding")
+    prompt, response = spec.data.max_prompt_tokens, spec.data.max_response_tokens
+    positions = position_limit(config)
+    if positions and positions < prompt + response:
+        raise InvalidSpec(
+            f"spec.data.maxPromptTokens ({prompt}) plus spec.data.maxResponseTokens ({response}) is "
+            f"{prompt + response}, but {label} has {positions} positions. Lower one of them."
+        )
+    return FetchedModel(label, folder, config, codec)
+
+
+def check_models(spec: Spec, models: dict[str, FetchedModel]) -> dict[str, ModelShape]:
+    """Returns the shapes of the policy, and of the reward model and the critic where there are such."""
+    policy = models[POLICY_MODEL]
+    reward = models.get(REWARD_BASE_MODEL, policy)
+    shapes = {"policy": _probe(spec, policy, probe_policy, ["sft", "dpo", "ppo"])}
+    needs_critic = "ppo" in spec.phases and spec.ppo.has_separate_critic
+    if "reward" in spec.phases:
+        is_critic = needs_critic and CRITIC_MODEL not in models and reward.codec.shares_vocabulary(policy.codec)
+        shapes["reward"] = _probe(spec, reward, probe_scorer, ["reward", "ppo"] if is_critic else ["reward"])
+        if is_critic:
+            return shapes | {"critic": shapes["reward"]}
+    if needs_critic:
+        critic = models.get(CRITIC_MODEL, policy)
+        if not critic.codec.shares_vocabulary(policy.codec):
+            raise InvalidSpec(
+                f"{critic.label} has another tokenizer than {policy.label}. A critic values each of the policy's "
+                "tokens, so choose one with the same tokenizer."
+            )
+        shapes["critic"] = _probe(spec, critic, probe_scorer, ["ppo"])
+    return shapes
+
+
+def _probe(
+    spec: Spec, model: FetchedModel, probe: Callable[[Path, Any], Any], phases: list[TrainingPhase]
+) -> ModelShape:
+    with blaming(model.label, model.folder):
+        probed = probe(model.folder, model.config)
+        layers, shape = linear_layers(probed), measure_shape(probed, model.config)
+    for phase in phases:
+        lora = spec.training(phase).lora if phase in spec.phases else None
+        for target in (lora.target_modules or ()) if lora else ():
+            if not any(matches(layer, target) for layer in layers):
+                names = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
+                raise InvalidSpec(
+                    f"spec.{phase}.lora.targetModules has {target}, but the linear layers of {model.label} are {names}."
+                )
+    return shape
+
+
+@contextmanager
+def blaming(label: str, folder: Path, kind: str = "a causal language model") -> Iterator[None]:
+    """transformers raises errors of every kind for a model that it cannot load."""
+    try:
+        yield
+    except (PhaseError, MemoryError):
+        raise
+    except UnusableModel as error:
+        raise InvalidSpec(f"{label} cannot be used: {error}.") from None
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].replace(str(folder), "its folder")
+        raise InvalidSpec(
+            f"{label} cannot be used: {cause[:300].rstrip('.')}. It must be {kind} "
+            "that transformers loads; one that brings its own code needs spec.trustRemoteCode: true."
+        ) from None

@@ -1,0 +1,171 @@
+"""Fetches, checks and tokenises the inputs. Whatever can fail without a GPU fails here."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_api.data import Use
+from rlhf_api.findings import Findings, SourceFindings, UseFindings
+from rlhf_api.outcomes import InvalidData, Outcome, Report
+from rlhf_api.pipeline import EVALUATION_DATA, POLICY_MODEL, REWARD_BASE_MODEL, inputs
+from rlhf_api.runs import PhaseRequest, write_atomically
+from rlhf_trainer.data.conversation import to_note
+from rlhf_trainer.data.drops import all_dropped, refuse_many_faults
+from rlhf_trainer.data.encode import PastLimit, Segments, Unusable, encode_row, examples_of
+from rlhf_trainer.data.fetching import stored_files
+from rlhf_trainer.data.index import RowIndex, Selection
+from rlhf_trainer.data.layouts import IMPLICIT_PAIRS
+from rlhf_trainer.data.review import find_warnings, source_findings, source_warnings
+from rlhf_trainer.data.sources import Row, read_files
+from rlhf_trainer.data.split import Split, purpose_of, split_rows
+from rlhf_trainer.data.store import InputStore
+from rlhf_trainer.data.tables import write_table
+from rlhf_trainer.data.tally import SourceTally, UseTally
+from rlhf_trainer.engine.overrides import check_overrides
+from rlhf_trainer.prepare.model_checks import FetchedModel, check_models, open_model
+from rlhf_trainer.prepare.probe import CPU
+from rlhf_trainer.prepare.reward_checks import check_classifiers, check_rewards
+from rlhf_trainer.rewards.functions import OWN_ARGUMENTS
+from rlhf_trainer.runtime.device import check_device, has_native_bf16
+from rlhf_trainer.schedule import ppo_steps
+from rlhf_trainer.telemetry.wandb import check_tracking
+
+
+def prepare(request: PhaseRequest) -> Report:
+    spec, store, started = request.spec, InputStore(request), time.monotonic()
+    check_tracking(spec)
+    for phase in spec.phases:
+        check_overrides(spec, phase)
+        if request.namespace is None and not request.inspecting:  # else the phases run on another machine
+            check_device(request, phase)
+
+    # Data first: a broken row should not wait for a model to download.
+    items = [item for item in inputs(spec) if item.kind == "data"]
+    files = [stored_files(store.fetch(item), item.reference) for item in items]
+    sources = [
+        read_files(copies, item.field, item.reference, source.columns, purpose_of(spec, source))
+        for item, copies, source in zip(items, files, spec.data.sources, strict=True)
+    ]
+    tallies = [SourceTally() for _ in sources]
+    request.folder.path.mkdir(parents=True, exist_ok=True)
+    rows = (tally.watch(source.rows) for tally, source in zip(tallies, sources, strict=True))
+    with closing(RowIndex(rows, spec.seed, any(source.layout is IMPLICIT_PAIRS for source in sources))) as index:
+        try:
+            refuse_many_faults(index, spec.data, str(request.folder.dropped_rows))
+            splits = split_rows(spec, sources, index)
+            described = zip(sources, files, tallies, strict=True)
+            found = [source_findings(spec, number, *parts, index) for number, parts in enumerate(described)]
+            report = _prepare_rows(request, store, index, splits, found, list(source_warnings(spec, sources, index)))
+        finally:
+            write_atomically(request.folder.dropped_rows, (json.dumps(entry) + "\n" for entry in index.dropped()))
+    store.pin()
+    request.folder.write_result(report := report.model_copy(update={"seconds": time.monotonic() - started}))
+    return report
+
+
+def _prepare_rows(
+    request: PhaseRequest,
+    store: InputStore,
+    index: RowIndex,
+    splits: dict[Use, Split],
+    sources: list[SourceFindings],
+    warnings: list[str],
+) -> Report:
+    spec = request.spec
+    # For rewards. PPO's are those of the rows that it trains on, so that no judge's needs change its key.
+    columns = {
+        use: sorted(
+            {name for part in split.train or split.held_out for name in index.column_names[part.source]}
+            - set(OWN_ARGUMENTS)
+        )
+        for use, split in splits.items()
+    }
+    folders = {item.field: store.fetch(item) for item in inputs(spec) if item.kind == "function"}
+    check_rewards(
+        spec, folders, {"ppo": columns.get("ppo", columns.get("eval", [])), "evaluate": columns.get("eval", [])}
+    )
+
+    folders |= {item.field: store.fetch(item) for item in inputs(spec) if item.is_model}
+    models = {item.field: open_model(item, folders[item.field], spec) for item in inputs(spec) if item.kind == "model"}
+    shapes = check_models(spec, models) | check_classifiers(spec, folders)
+
+    uses: dict[str, UseFindings] = {}
+    for use, split in splits.items():
+        model = models[REWARD_BASE_MODEL if use == "reward" and REWARD_BASE_MODEL in models else POLICY_MODEL]
+        folder, uses[use] = _Tables(request, index, use, model, columns.get(use, [])).store(store, split)
+        folders[EVALUATION_DATA if use == "eval" else f"data.{use}"] = folder
+    refuse_many_faults(index, spec.data, str(request.folder.dropped_rows))
+    if "ppo" in uses:
+        ppo_steps(spec.ppo, uses["ppo"].rows)
+        if uses["ppo"].held_out_rows:
+            folders.setdefault(EVALUATION_DATA, folders["data.ppo"])
+    if "evaluate" in spec.phases and not uses["eval" if "eval" in uses else "ppo"].held_out_rows:
+        raise InvalidData(
+            "spec.phases has evaluate, but no prompt is left to hold out for it. "
+            "Add rows with other prompts, or a source with use: [eval]."
+        )
+
+    dropped, has_template = index.count_dropped(), bool(models[POLICY_MODEL].codec.tokenizer.chat_template)
+    joins_turns = any(source.layout.startswith("conversations") for source in sources) and not has_template
+    warnings = [*warnings, *find_warnings(sources, uses, dropped, joins_turns)]
+    findings = Findings(
+        sources=sources,
+        uses=uses,
+        dropped=index.reasons(),
+        models=shapes,
+        warnings=warnings,
+        native_bf16=has_native_bf16(CPU),
+    )
+    write_atomically(request.folder.findings, findings.model_dump_json(indent=2) + "\n")
+    for warning in warnings:
+        print(f"WARNING: {warning}")
+    metrics = {"rows_read": index.rows_read, "rows_dropped": dropped}
+    for name, counted in uses.items():
+        if name != "eval":
+            metrics |= {f"{name}_rows": counted.rows, f"{name}_eval_rows": counted.held_out_rows}
+    digests = {name: folder.name for name, folder in folders.items()}
+    return Report(phase="prepare", key=request.key, outcome=Outcome.SUCCEEDED, metrics=metrics, digests=digests)
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """One use's rows to train on, and those held out."""
+
+    request: PhaseRequest
+    index: RowIndex
+    use: Use
+    model: FetchedModel
+    columns: list[str]
+
+    def store(self, store: InputStore, split: Split) -> tuple[Path, UseFindings]:
+        tally = UseTally(self.model.codec, measures_lengths=self.use != "pretrain")
+
+        def fill(folder: Path) -> None:
+            if not write_table(folder, "train", self._encoded("train", split.train, tally)) and split.train:
+                raise all_dropped(self.index, self.use)
+            write_table(folder, "eval", self._encoded("eval", split.held_out, tally))
+
+        return store.add(fill), tally.findings()
+
+    def _encoded(
+        self, table: str, selections: list[Selection], tally: UseTally
+    ) -> Iterator[tuple[Segments, dict[str, Any] | None]]:
+        context = self.model.codec, self.request.spec.data, self.model.config.get_text_config().vocab_size
+        for row in self.index.rows(selections):
+            try:
+                examples = [(item, encode_row(self.use, item, *context)) for item in examples_of(self.use, row)]
+            except Unusable as reason:
+                self.index.drop(row, self.use, str(reason), faulty=not isinstance(reason, PastLimit))
+                continue
+            for example, segments in examples:
+                tally.add(table, example, segments)
+                yield segments, self._note(table, example)
+
+    def _note(self, table: str, row: Row) -> dict[str, Any] | None:
+        if self.use in ("ppo", "eval"):
+            return to_note(row.prompt) | {"columns": {name: row.columns.get(name) for name in self.columns}}
+        return to_note(row.prompt) if self.use in ("sft", "dpo") and table == "eval" else None

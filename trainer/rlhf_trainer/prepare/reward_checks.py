@@ -1,0 +1,59 @@
+"""Prepare's checks of each reward, as far as they go without responses to score."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from rlhf_api.findings import ModelShape
+from rlhf_api.outcomes import InvalidData, InvalidSpec
+from rlhf_api.pipeline import classifier_digest_name, function_digest_name
+from rlhf_api.rewards import RewardSection, RewardTerm
+from rlhf_api.spec import Spec
+from rlhf_trainer.data.layouts import list_names
+from rlhf_trainer.prepare.model_checks import blaming
+from rlhf_trainer.prepare.shapes import classifier_shape
+from rlhf_trainer.rewards.classifier import check_classifier
+from rlhf_trainer.rewards.functions import OWN_ARGUMENTS, load_function
+from rlhf_trainer.rewards.matching import find_columns
+from rlhf_trainer.rewards.service import read_token
+
+
+def check_rewards(spec: Spec, folders: Mapping[str, Path], columns_by_section: Mapping[str, Sequence[str]]) -> None:
+    for section, index, term in _terms(spec):
+        field, columns = f"spec.{section}.rewards[{index}]", columns_by_section[section]
+        read_token(term, field)
+        if term.function:
+            name = function_digest_name(index, section)
+            _check_function(folders[name], term.function, name, [*OWN_ARGUMENTS, *columns])
+        if term.match and not find_columns(term.match.column, columns):
+            raise InvalidData(
+                f"{field}.match.column is {term.match.column}, but besides the prompt the rows have only these "
+                f"columns: {list_names(columns)}."
+            )
+
+
+def check_classifiers(spec: Spec, folders: Mapping[str, Path]) -> dict[str, ModelShape]:
+    shapes = {}
+    for section, index, term in _terms(spec):
+        if term.model:
+            name = classifier_digest_name(index, section)
+            with blaming(f"spec.{name} ({term.model})", folders[name], "a sequence classifier"):
+                shapes[name] = classifier_shape(
+                    check_classifier(folders[name], term, f"spec.{section}.rewards[{index}]")
+                )
+    return shapes
+
+
+def _terms(spec: Spec) -> Iterator[tuple[RewardSection, int, RewardTerm]]:
+    return ((section, *item) for section in spec.reward_sections for item in enumerate(spec.rewards(section)))
+
+
+def _check_function(folder: Path, reference: str, field: str, keywords: list[str]) -> None:
+    function = load_function(folder, reference, field)
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(keywords))
+    except TypeError as error:
+        raise InvalidSpec(
+            f"spec.{field}: {reference} is called with the keywords {', '.join(keywords)}, which fails: "
+            f"{error}. Name only those as parameters, and take the rest with **columns."
+        ) from None

@@ -1,0 +1,124 @@
+"""Any Hugging Face sequence classifier as a reward. It reads text, with its own tokenizer, template and limit."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from rlhf_api.outcomes import InvalidData, InvalidSpec
+from rlhf_api.rewards import RewardTerm
+from rlhf_trainer.data.chat_tokenizer import FIXED_DATE
+from rlhf_trainer.data.conversation import as_given, shown
+from rlhf_trainer.models.loading import UnusableModel, position_limit, read_config
+from rlhf_trainer.rewards.completion import Completion
+from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
+
+# A tokenizer without a limit reports a huge one.
+NO_LIMIT = 10**9
+
+
+def is_ours(config: Any) -> bool:
+    """Whether a reward phase trained it, so that it is to be read just as it was then."""
+    return hasattr(config, "rlhf_pooling")
+
+
+def label_index(config: Any, term: RewardTerm, field: str) -> int | None:
+    """None: the model's one output is the score."""
+    labels = {label: int(index) for index, label in config.id2label.items()}
+    if term.label is None and len(labels) == 1:
+        return None
+    alike = [index for label, index in labels.items() if label.lower() == (term.label or "").lower()]
+    if term.label in labels or alike:
+        return labels.get(term.label or "", alike[0])
+    problem = f"has no label {term.label}" if term.label else "has several labels"
+    raise InvalidSpec(f"{field}: {term.model} {problem}. Set label to one of {', '.join(list(labels)[:20])}.")
+
+
+def check_classifier(folder: Path, term: RewardTerm, field: str) -> Any:
+    """Without reading its weights. Returns its config."""
+    config = read_config(folder)
+    if any(name.endswith(("ForCausalLM", "ForMaskedLM", "LMHeadModel")) for name in config.architectures or ()):
+        raise UnusableModel(f"it is a {config.architectures[0]}, which has no trained head to score with")
+    if is_ours(config) and (term.label or term.input != "exchange"):
+        raise InvalidSpec(f"{field}: {term.model} was trained by a reward phase, so it takes neither label nor input.")
+    label_index(config, term, field)
+    _load_tokenizer(folder)
+    return config
+
+
+class Classifier:
+    def __init__(self, folder: Path, term: RewardTerm, field: str, dtype: torch.dtype, micro_batch_tokens: int) -> None:
+        self._term, self._tokenizer, self._budget = term, _load_tokenizer(folder), micro_batch_tokens
+        self.model, findings = AutoModelForSequenceClassification.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=TRUST_REMOTE_CODE.get(),
+            output_loading_info=True,
+        )
+        if missing := findings["missing_keys"]:
+            raise InvalidSpec(f"{field}: {term.model} is not a trained classifier: its files lack {min(missing)}.")
+        config, pad = self.model.config, self._tokenizer.pad_token_id
+        self._label = label_index(config, term, field)
+        # RoBERTa's first positions are its padding's.
+        reserved = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", -1) + 1
+        self._limit = min(self._tokenizer.model_max_length, (position_limit(config) or NO_LIMIT) - reserved)
+        # A decoder reads the last token that is not padding, so it can be padded only with one that no text ends in.
+        self._pads = pad is not None and pad == getattr(config, "pad_token_id", None) != self._tokenizer.eos_token_id
+
+    @torch.no_grad()
+    def score(self, share: Sequence[Completion], pulse: Callable[[], object]) -> list[float]:
+        encoded = [self._encode(item) for item in share]
+        waiting = sorted(range(len(share)), key=lambda index: -len(encoded[index]["input_ids"]))
+        scores: dict[int, float] = {}
+        while waiting:
+            pulse()
+            count = max(self._budget // len(encoded[waiting[0]]["input_ids"]), 1) if self._pads else 1
+            chosen, waiting = waiting[:count], waiting[count:]
+            batch = self._tokenizer.pad([encoded[index] for index in chosen], padding=self._pads, return_tensors="pt")
+            scores.update(
+                zip(chosen, self._read(self.model(**batch.to(self.model.device)).logits.float()), strict=True)
+            )
+        return [scores[index] for index in range(len(share))]
+
+    def _read(self, logits: torch.Tensor) -> list[float]:
+        if self._label is None:
+            return logits[:, 0].tolist()
+        independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if independent else logits.softmax(-1))[:, self._label].tolist()
+
+    def _encode(self, item: Completion) -> Any:
+        prompt, options = as_given(item.prompt), {"truncation": self._limit < NO_LIMIT // 2, "max_length": self._limit}
+        if self._term.input == "pair":
+            return self._tokenizer(shown(item.prompt), item.text, **options)
+        if self._term.input == "response":
+            text = item.text
+        elif self._tokenizer.chat_template:
+            text, options["add_special_tokens"] = self._chat(item), False
+        else:
+            text = prompt + item.text if isinstance(prompt, str) else f"{shown(item.prompt)}\nassistant: {item.text}"
+        encoded = self._tokenizer(text, **options)
+        # A model cannot read nothing.
+        return encoded if encoded["input_ids"] else self._tokenizer(self._tokenizer.eos_token or ".")
+
+    def _chat(self, item: Completion) -> str:
+        before = [{"role": "user", "content": item.prompt}] if isinstance(item.prompt, str) else item.prompt.messages()
+        template = FIXED_DATE + self._tokenizer.get_chat_template()
+        try:
+            messages = [*before, {"role": "assistant", "content": item.text}]
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template))
+        except Exception as error:  # a template can raise anything
+            raise InvalidData(
+                f"The template of the reward {self._term.name} fails ({error}), for {item.describe()}."
+            ) from None
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    # Cut from the left, so that the response is the last to go.
+    sides = {"truncation_side": "left", "padding_side": "right"}
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=TRUST_REMOTE_CODE.get(), **sides)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UnusableModel("it has no tokenizer files")
+    return tokenizer

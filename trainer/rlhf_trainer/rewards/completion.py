@@ -1,0 +1,78 @@
+"""What every kind of reward is given, and what it must return."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from rlhf_api.outcomes import InvalidData
+from rlhf_trainer.batch import Exchange
+from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.conversation import Prompt, as_given, from_note, shown
+
+Score = float | list[float] | None  # for the whole response, for each of its tokens, or not applicable
+
+
+@dataclass(frozen=True)
+class Completion:
+    exchange: Exchange
+    prompt: Prompt
+    text: str
+    ended: bool
+    columns: dict[str, Any]
+
+    @classmethod
+    def of(cls, exchange: Exchange, note: dict[str, Any], codec: Codec) -> "Completion":
+        response = exchange.response
+        return cls(exchange, from_note(note), codec.decode(response), codec.has_ended(response), note["columns"])
+
+    def describe(self) -> str:
+        return f"the response {self.text!r:.400} to the prompt {shown(self.prompt)!r:.400}"
+
+
+Reward = Callable[[Sequence[Completion]], Sequence[Any]]
+
+
+def describe_batch(batch: Sequence[Completion]) -> str:
+    first = batch[0].describe()
+    return first if len(batch) == 1 else f"{len(batch)} responses, of which the first was {first}"
+
+
+def keywords(completions: Sequence[Completion]) -> dict[str, list[Any]]:
+    """As TRL passes them: where a prompt was given as messages, its completion is a list of one message too."""
+    prompts = [as_given(item.prompt) for item in completions]
+    return {
+        **{column: [item.columns[column] for item in completions] for column in completions[0].columns},
+        "prompts": prompts,
+        "completions": [
+            item.text if isinstance(prompt, str) else [{"role": "assistant", "content": item.text}]
+            for item, prompt in zip(completions, prompts, strict=True)
+        ],
+        "completion_ids": [list(item.exchange.response) for item in completions],
+    }
+
+
+def checked(score: Any, name: str, item: Completion) -> Score:
+    score = score.tolist() if hasattr(score, "tolist") else score
+    if score is None:
+        return None
+    tokens, is_dense = len(item.exchange.response), isinstance(score, list | tuple)
+    if is_dense and len(score) != tokens:
+        raise InvalidData(
+            f"The reward {name} gave {len(score)} numbers for {item.describe()}, which has {tokens} tokens. "
+            "Give one number, or one for each of completion_ids."
+        )
+    for number in score if is_dense else [score]:
+        if not _is_finite(number):
+            raise InvalidData(
+                f"The reward {name} gave {number!r:.60}, which is not a finite number, for {item.describe()}."
+            )
+    return list(map(float, score)) if is_dense else float(score)
+
+
+def _is_finite(number: Any) -> bool:
+    try:
+        return isinstance(number, Real) and math.isfinite(number)
+    except OverflowError:
+        return False

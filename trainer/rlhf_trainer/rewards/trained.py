@@ -1,0 +1,50 @@
+"""A model that a reward phase trained, read as it was then: packed, pooled as its config says, less its offset."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlhf_api.outcomes import InvalidData
+from rlhf_trainer.batch import Exchange
+from rlhf_trainer.context import Context
+from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.records import Unusable
+from rlhf_trainer.engine.runner import Frozen, Runner
+from rlhf_trainer.losses import pool_scores
+from rlhf_trainer.models.loading import load_scorer, position_limit
+from rlhf_trainer.models.networks import Scorer
+from rlhf_trainer.rewards.completion import Completion, Reward
+
+
+def score_exchanges(runner: Runner, scorer: Scorer, exchanges: Sequence[Exchange]) -> list[float]:
+    def score(micro_batch: list[Exchange]) -> list[float]:
+        lengths = [len(exchange.response) for exchange in micro_batch]
+        return pool_scores(runner.forward(micro_batch), lengths, scorer.pooling).tolist()
+
+    return runner.infer(exchanges, score)
+
+
+def trained_reward(context: Context, folder: Path, policy_codec: Codec) -> Reward:
+    """All ranks call it together, with every response."""
+    scorer, codec = load_scorer(folder, context.placement.dtype), Codec(folder, context.spec.data)
+    frozen = Frozen(scorer, context.placement)
+    positions = position_limit(scorer.model.config) or sys.maxsize
+    reads_policy_tokens = codec.encodes_like(policy_codec)
+
+    def encode(item: Completion) -> Exchange:
+        if not reads_policy_tokens:
+            try:
+                prompt = codec.prompt(item.prompt)[0]
+            except Unusable as reason:
+                raise InvalidData(f"The reward model cannot read {item.describe()}: {reason}.") from None
+            # Its tokenizer may need more tokens than the policy's, and what it does not read goes unjudged.
+            return Exchange(prompt, codec.response(item.text, item.ended, limit=positions - len(prompt)))
+        # The model has only ever seen answers end with its own end token.
+        ending = [codec.end_token] if item.ended else item.exchange.response[-1:]
+        return Exchange(item.exchange.prompt, item.exchange.response[:-1] + ending)
+
+    def reward(completions: Sequence[Completion]) -> list[float]:
+        with frozen.on_device():
+            return score_exchanges(frozen, scorer, [encode(item) for item in completions])
+
+    return reward
