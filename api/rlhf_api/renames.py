@@ -1,12 +1,15 @@
-"""Keeps released import paths working after a module has moved. Nothing is imported before it is asked for."""
+"""Keeps released import paths and keywords working after a rename. Nothing is imported before it is asked for."""
 
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
+from functools import wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _OldPaths(MetaPathFinder, Loader):
@@ -38,3 +41,17 @@ def names_of(module: str) -> Callable[[str], Any]:
         return [item for item in vars(found) if not item.startswith("_")] if name == "__all__" else getattr(found, name)
 
     return find
+
+
+def renamed_keywords(**new_names: str) -> Callable[[Function], Function]:
+    """Lets callers go on using a parameter's released name: `@renamed_keywords(old="new")`."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            return function(*arguments, **{new_names.get(name, name): value for name, value in keywords.items()})
+
+        call.renamed_keywords = new_names  # type: ignore[attr-defined]
+        return call
+
+    return decorate

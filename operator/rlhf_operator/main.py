@@ -14,8 +14,8 @@ from kubernetes.aio.config import ConfigException
 from pydantic import ValidationError
 
 from rlhf_operator.names import MANAGER
-from rlhf_operator.observe.terminated_pods import Sightings
-from rlhf_operator.observe.warning_events import Complaints
+from rlhf_operator.observe.terminated_pods import TerminatedPods
+from rlhf_operator.observe.warning_events import WarningEvents
 from rlhf_operator.reconcile import Reconciler
 from rlhf_operator.runtime.cluster import ApiError, Cluster, connect
 from rlhf_operator.runtime.election import Election
@@ -53,7 +53,7 @@ async def _lead(
     election: Election, scope: Scope, cluster: Cluster, settings: OperatorSettings, telemetry: Telemetry
 ) -> bool:
     """False if the process was told to stop."""
-    queue, sightings, complaints = WorkQueue(), Sightings(), Complaints()
+    queue, sightings, complaints = WorkQueue(), TerminatedPods(), WarningEvents()
     async with progress_session() as session:
         poller = ProgressPoller(session, settings.progress_seconds, on_change=queue.add)
         reconciler = Reconciler(cluster, settings, sightings, complaints, poller, telemetry)

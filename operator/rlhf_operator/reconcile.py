@@ -17,8 +17,8 @@ from rlhf_operator.manifests.objects import KEY_PLACEHOLDER, Launch, build_attem
 from rlhf_operator.manifests.pod import claim_name
 from rlhf_operator.names import JobRef
 from rlhf_operator.observe.observed import Observed, Resource, has_service, observe_children, read_claim, read_resource
-from rlhf_operator.observe.terminated_pods import Sightings
-from rlhf_operator.observe.warning_events import Complaints
+from rlhf_operator.observe.terminated_pods import TerminatedPods
+from rlhf_operator.observe.warning_events import WarningEvents
 from rlhf_operator.plan.edits import shape
 from rlhf_operator.plan.events import Event
 from rlhf_operator.plan.planner import RECHECK_SOON, Plan, latest_jobs, plan
@@ -36,8 +36,8 @@ logger = logging.getLogger(__name__)
 class Reconciler:
     cluster: Cluster
     settings: OperatorSettings
-    sightings: Sightings
-    complaints: Complaints
+    sightings: TerminatedPods
+    complaints: WarningEvents
     poller: ProgressPoller
     telemetry: Telemetry
     _create_errors: dict[JobRef, str] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from objects import NOW, UID, at, ended, indexed_job, pod, report
 from rlhf_operator.names import JobRef
 from rlhf_operator.observe.observed import Gang, observe_children
 from rlhf_operator.observe.pod_state import read_pod
-from rlhf_operator.observe.terminated_pods import Sightings
+from rlhf_operator.observe.terminated_pods import TerminatedPods
 from rlhf_operator.plan.endings import Settling, find_ending
 
 REF = JobRef("team", "demo")
@@ -159,7 +159,7 @@ def test_metrics_that_json_cannot_hold_do_not_cost_the_outcome():
     ],
 )
 def test_sightings_speak_for_a_pod_that_is_gone(events, in_order, outcome):
-    sightings = Sightings()
+    sightings = TerminatedPods()
     for event in events:
         sightings.note(REF, read_pod(event), in_order=in_order)
     assert ending([ended(0, 1, CRASH)], sighted=sightings.of(REF)).outcome == outcome

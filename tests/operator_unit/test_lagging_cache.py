@@ -7,8 +7,8 @@ import pytest
 
 from objects import NOW, indexed_job, pod
 from rlhf_operator.names import JobRef, service_name
-from rlhf_operator.observe.terminated_pods import Sightings
-from rlhf_operator.observe.warning_events import Complaints
+from rlhf_operator.observe.terminated_pods import TerminatedPods
+from rlhf_operator.observe.warning_events import WarningEvents
 from rlhf_operator.reconcile import Reconciler
 from rlhf_operator.runtime.progress import ProgressPoller
 from rlhf_operator.runtime.telemetry import Telemetry
@@ -51,7 +51,7 @@ def test_only_a_plan_with_consequences_is_checked_against_fresh_lists(lagging, w
     if was_running:
         world.run("prepare")
     cluster, poller = LaggingCluster(world, lagging), ProgressPoller(None, 1, None)
-    reconcile = Reconciler(cluster, world.settings, Sightings(), Complaints(), poller, Telemetry())
+    reconcile = Reconciler(cluster, world.settings, TerminatedPods(), WarningEvents(), poller, Telemetry())
 
     asyncio.run(reconcile(JobRef("team", "demo")))
 

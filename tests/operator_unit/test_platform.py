@@ -55,7 +55,7 @@ def test_a_warning_counts_only_until_its_step_is_done():
 
 
 def test_a_flood_of_events_is_not_kept():
-    noted = warning_events.Complaints()
+    noted = warning_events.WarningEvents()
     subjects = [
         {"metadata": {"namespace": "a", "uid": str(number)}} for number in range(warning_events.MAX_OBJECTS + 9)
     ]

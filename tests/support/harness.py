@@ -129,7 +129,7 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run_phase(request, vigil=None):
+def run_phase(request, heartbeat=None):
     from rlhf_trainer import worker
 
     if "RANK" not in os.environ:
@@ -137,7 +137,7 @@ def run_phase(request, vigil=None):
 
         torch.set_num_threads(1)  # tiny models only lose by more
     with as_only_rank() if "RANK" not in os.environ else contextlib.nullcontext():
-        return worker.run_phase(request, vigil=vigil)
+        return worker.run_phase(request, heartbeat=heartbeat)
 
 
 @contextlib.contextmanager

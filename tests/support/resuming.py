@@ -6,7 +6,7 @@ import torch
 
 import harness
 import tiny
-from rlhf_trainer.runtime.heartbeat import Vigil
+from rlhf_trainer.runtime.heartbeat import Heartbeat
 
 PHASES = ("sft", "reward", "ppo")
 NOISY_REWARD = """import random
@@ -48,14 +48,14 @@ class Killed(BaseException):
     """Ends a phase with no chance to save."""
 
 
-class Tripwire(Vigil):
+class Tripwire(Heartbeat):
     """At a given sign of life (a micro-batch, a sampled token, the end of a step), asks to stop, or dies."""
 
     def __init__(self, pulses, kill=False):
         super().__init__()
         self.left, self._kill = pulses, kill
 
-    def pulse(self):
+    def beat(self):
         self.left -= 1
         if self.left == 0 and self._kill:
             raise Killed
@@ -63,14 +63,14 @@ class Tripwire(Vigil):
         return not self.stop_requested
 
 
-class StopAfter(Vigil):
+class StopAfter(Heartbeat):
     """Asks to stop once metrics.jsonl has a given step."""
 
     def __init__(self, request, step):
         super().__init__()
         self._metrics, self._step = request.folder.metrics, step
 
-    def pulse(self):
+    def beat(self):
         self.stop_requested |= self._metrics.exists() and self._metrics.read_text().count("\n") >= self._step
         return not self.stop_requested
 

@@ -4,6 +4,9 @@ import pytest
 from hypothesis import settings
 
 import tiny
+from rlhf_api.logs import configure_logging
+
+configure_logging("test")
 
 
 @pytest.fixture(scope="session")

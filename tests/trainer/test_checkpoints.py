@@ -54,9 +54,9 @@ def test_lowering_keep_makes_room_before_the_next_save(base, stopped):
 
 def test_a_long_evaluation_is_not_waited_for(base):
     run = harness.prepare(base, phases=["reward"], data={"evalFraction": 0.5}, compute={"microBatchTokens": 1})
-    vigil = Tripwire(10)
-    assert harness.run_phase(run.request("reward"), vigil).outcome == Outcome.INTERRUPTED
-    assert vigil.left == 0
+    heartbeat = Tripwire(10)
+    assert harness.run_phase(run.request("reward"), heartbeat).outcome == Outcome.INTERRUPTED
+    assert heartbeat.left == 0
 
 
 def flip_a_bit(file):

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 import tiny
 from rlhf_api.data import Data
 from rlhf_api.outcomes import InvalidSpec
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %} {{ message.content }} <turn>{% endfor %}"
@@ -19,7 +19,7 @@ TEMPLATE = (
 def codec(tmp_path):
     def build(tokenizer=None, **settings):
         tiny.build_tokenizer(**tokenizer or {}).save_pretrained(tmp_path)
-        return Codec(tmp_path, Data.model_validate({"sources": [{"path": "-"}], **settings}))
+        return ChatTokenizer(tmp_path, Data.model_validate({"sources": [{"path": "-"}], **settings}))
 
     return build
 
@@ -95,5 +95,5 @@ def test_a_cut_never_leaves_half_a_character(tmp_path):
     core = Tokenizer(models.BPE({byte: index for index, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(tmp_path)
-    built = Codec(tmp_path, Data.model_validate({"sources": [{"path": "-"}], "maxPromptTokens": 10}))
+    built = ChatTokenizer(tmp_path, Data.model_validate({"sources": [{"path": "-"}], "maxPromptTokens": 10}))
     assert built.tokenizer.decode(built.prompt("请认真回答")[0]) == "真回答"

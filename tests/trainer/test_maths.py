@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import naive
 from rlhf_api.training import Guards, Kl, Score
 from rlhf_trainer import advantages, losses
-from rlhf_trainer.checkpoints.state import Piece
+from rlhf_trainer.checkpoints.state import TensorShard
 from rlhf_trainer.models import heads
 from rlhf_trainer.ppo.controls import KlController, MovingAverage, RunningMoments, find_breach
 
@@ -138,7 +138,7 @@ def test_adaptive_kl(target, kl, factor):
 
 
 def test_moving_average_keeps_changes_that_bf16_would_lose():
-    average = MovingAverage([Piece("w", 0, torch.ones(1, dtype=torch.bfloat16))], decay=0.999)
+    average = MovingAverage([TensorShard("w", 0, torch.ones(1, dtype=torch.bfloat16))], decay=0.999)
     for _ in range(100):
         average.update([torch.full((1,), 1.5, dtype=torch.bfloat16)])
     assert float(average.weights[0]) == pytest.approx(1.5 - 0.5 * 0.999**100, abs=1e-5)

@@ -21,7 +21,7 @@ SHARED_WITH_ADAPTERS = {"sft": ADAPTERS, "reward": ADAPTERS, "ppo": {**ADAPTERS,
 
 
 def steps_taken(log, phase):
-    return [int(step) for step in re.findall(rf"^{phase} step ([1-9]\d*)/", log, re.MULTILINE)]
+    return [int(step) for step in re.findall(rf"INFO: {phase} step ([1-9]\d*)/", log, re.MULTILINE)]
 
 
 @pytest.mark.parametrize("kill", [False, True], ids=["asked to stop", "killed"])

@@ -19,7 +19,7 @@ from rlhf_trainer.rewards.classifier import Classifier
 from rlhf_trainer.rewards.completion import Completion
 from rlhf_trainer.rewards.guard import guarded
 from rlhf_trainer.rewards.matching import match_reward
-from rlhf_trainer.runtime.heartbeat import Abandoned
+from rlhf_trainer.runtime.heartbeat import Cancelled
 from servers import http_server
 
 
@@ -277,7 +277,7 @@ def test_a_url_that_fails_is_never_read_as_zero(ask, answer, error, requests, me
 
 
 def test_a_url_outlasts_neither_the_watchdog_nor_a_request_to_stop(ask):
-    with pytest.raises(Abandoned):
+    with pytest.raises(Cancelled):
         ask(lambda _: (429, b"", {"Retry-After": 2}), go_on=False, retries=1)
     with pytest.raises(Unreachable, match=r"had not scored all within 0\.1 s"):
         ask(lambda _: time.sleep(1) or (200, {"rewards": [0]}), patience=0.1)

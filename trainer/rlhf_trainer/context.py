@@ -7,6 +7,7 @@ import torch
 
 from rlhf_api.compute import Compute
 from rlhf_api.pipeline import POLICY_MODEL, data_digest_name
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import GangPhase, Spec, TrainingPhase
 from rlhf_api.training import Training
@@ -16,7 +17,7 @@ from rlhf_trainer.engine.overrides import check_overrides
 from rlhf_trainer.engine.setup import Placement, join_ranks
 from rlhf_trainer.models.varlen import enable_varlen
 from rlhf_trainer.runtime.device import check_device, dtype_of, has_native_bf16, local_device
-from rlhf_trainer.runtime.heartbeat import Vigil
+from rlhf_trainer.runtime.heartbeat import Heartbeat
 from rlhf_trainer.runtime.ranks import Ranks
 from rlhf_trainer.telemetry.wandb import check_tracking
 
@@ -28,12 +29,13 @@ class Context:
     placement: Placement
 
     @classmethod
-    def start(cls, request: PhaseRequest, phase: GangPhase, vigil: Vigil | None = None) -> "Context":
+    @renamed_keywords(vigil="heartbeat")
+    def start(cls, request: PhaseRequest, phase: GangPhase, heartbeat: Heartbeat | None = None) -> "Context":
         # prepare has checked these too, but an edit of compute does not run it again.
         check_device(request, phase)
         check_overrides(request.spec, phase)
         check_tracking(request.spec)
-        ranks = join_ranks(local_device(), vigil or Vigil(), request.spec.stall_timeout_seconds)
+        ranks = join_ranks(local_device(), heartbeat or Heartbeat(), request.spec.stall_timeout_seconds)
         precision = request.spec.compute_for(phase).precision
         dtype = dtype_of(precision, bf16_everywhere=all(ranks.gather(has_native_bf16(ranks.device))))
         compute = fitting_compute(request, phase, ranks, dtype)

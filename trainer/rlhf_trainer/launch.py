@@ -4,6 +4,7 @@ torchrun exits 1 for a crash and for SIGTERM alike, so the outcome comes from th
 """
 
 import argparse
+import logging
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from rlhf_api.logs import configure_logging
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
 from rlhf_api.runs import RENDEZVOUS_PORT, PhaseRequest
 from rlhf_api.spec import runs_as_gang
@@ -25,6 +27,9 @@ from rlhf_trainer.runtime.scratch import Scratch
 from rlhf_trainer.runtime.supervisor import Ending, Supervisor
 from rlhf_trainer.storage.disk import describe_disk_error
 from rlhf_trainer.storage.reuse import reuse_phase
+
+logger = logging.getLogger("rlhf_trainer.launch")
+
 
 # Past startTimeoutSeconds, so that a peer which never starts is reported by the operator, with the cause.
 RENDEZVOUS_MARGIN_SECONDS = 120
@@ -38,6 +43,7 @@ def main() -> None:
     parser.add_argument("--progress", type=Path, help="a file for rank 0 to keep its progress in")
     parser.add_argument("--node-rank", type=int, default=0)
     arguments = parser.parse_args()
+    configure_logging("launcher")
     try:
         request = PhaseRequest.model_validate_json(arguments.request.read_bytes())
     except ValidationError as error:
@@ -56,8 +62,8 @@ def main() -> None:
     arguments.report.write_text(report.termination_message(), encoding="utf-8")
     # An interrupted launch may have been superseded, and has no time to spare.
     if arguments.node_rank == 0 and report.outcome is not Outcome.INTERRUPTED:
-        update_report(request, report, warn=print)
-    print(f"{request.phase}: {report.outcome}. {report.message}".strip(), flush=True)
+        update_report(request, report, warn=lambda text: logger.warning(text.removeprefix("WARNING: ")))
+    logger.info(f"{request.phase}: {report.outcome}. {report.message}".strip())
     sys.exit(report.outcome.exit_code)
 
 

@@ -11,10 +11,10 @@ from typing import Protocol
 from rlhf_api.conflicts import compute_field
 from rlhf_api.outcomes import Diverged, Hung, InvalidData, InvalidSpec, Outcome, Report, Unreachable
 from rlhf_api.runs import Sample
-from rlhf_trainer.checkpoints.checkpointer import Keeper
+from rlhf_trainer.checkpoints.checkpointer import Checkpointer
 from rlhf_trainer.checkpoints.state import PlainState, Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.runtime.heartbeat import Abandoned
+from rlhf_trainer.runtime.heartbeat import Cancelled
 from rlhf_trainer.schedule import seed_global_streams
 from rlhf_trainer.storage.fence import Fence
 from rlhf_trainer.telemetry.recorder import Telemetry
@@ -40,7 +40,7 @@ class Evaluation:
 class Phase(Protocol):
     """Each method is called on every rank, and returns the same on all of them.
 
-    `step` and `evaluate` may raise Abandoned or a reward's failure, but only before they have changed any of `states`.
+    `step` and `evaluate` may raise Cancelled or a reward's failure, but only before they have changed any of `states`.
     """
 
     total_steps: int
@@ -86,19 +86,21 @@ def _run(build: PhaseBuilder, context: Context, fence: Fence | None, progress_fi
     request, position, started = context.request, Position(), time.monotonic()
     phase = build(context)
     with Telemetry(request, fence, progress_file) as telemetry:
-        keeper = Keeper(request, {**phase.states, "loop": position, "telemetry": telemetry}, context.ranks, fence)
-        keeper.resume()
+        checkpointer = Checkpointer(
+            request, {**phase.states, "loop": position, "telemetry": telemetry}, context.ranks, fence
+        )
+        checkpointer.resume()
         telemetry.begin(phase.total_steps)
-        context.ranks.vigil.begin_training()
+        context.ranks.heartbeat.begin_training()
         try:
-            if not _run_steps(phase, context, position, keeper, telemetry):
-                telemetry.record_checkpoint(position.step, keeper.save(position.step))
+            if not _run_steps(phase, context, position, checkpointer, telemetry):
+                telemetry.record_checkpoint(position.step, checkpointer.save(position.step))
                 where = f"Saved after step {position.step}" if position.step else "Stopped before step 1"
                 report = request.report(Outcome.INTERRUPTED, f"{where} of {phase.total_steps}.")
                 return report.model_copy(update={"steps": position.step})
         except (InvalidData, Hung, Unreachable):
             # A reward has failed, on every rank and before anything was learnt from it.
-            keeper.save(position.step)
+            checkpointer.save(position.step)
             raise
         except Diverged as error:
             report = request.report(Outcome.DIVERGED, f"{error} {phase.salvage(fence)}")
@@ -112,20 +114,22 @@ def _run(build: PhaseBuilder, context: Context, fence: Fence | None, progress_fi
     return report
 
 
-def _run_steps(phase: Phase, context: Context, position: Position, keeper: Keeper, telemetry: Telemetry) -> bool:
+def _run_steps(
+    phase: Phase, context: Context, position: Position, checkpointer: Checkpointer, telemetry: Telemetry
+) -> bool:
     """Returns whether the phase got to its end, rather than being asked to stop."""
-    with suppress(Abandoned):
+    with suppress(Cancelled):
         while True:
             if position.unrecorded is not None:
                 _evaluate_and_record(phase, context, position.step, position.unrecorded, telemetry)
                 position.unrecorded = None
             if position.step == phase.total_steps:
                 return True
-            votes = context.ranks.gather((context.ranks.vigil.pulse(), keeper.is_due(position.step)))
+            votes = context.ranks.gather((context.ranks.heartbeat.beat(), checkpointer.is_due(position.step)))
             if not all(go_on for go_on, _ in votes):
                 break
             if any(is_due for _, is_due in votes):
-                telemetry.record_checkpoint(position.step, keeper.save(position.step))
+                telemetry.record_checkpoint(position.step, checkpointer.save(position.step))
             metrics, breach = _take_step(phase, context, position.step + 1)
             position.step, position.unrecorded = position.step + 1, metrics
             if breach:

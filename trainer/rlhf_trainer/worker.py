@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 import transformers
 
+from rlhf_api.logs import configure_logging
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import runs_as_gang
-from rlhf_trainer.runtime.heartbeat import Abandoned, Vigil, end_with
+from rlhf_trainer.runtime.heartbeat import Cancelled, Heartbeat, end_with
 from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
 from rlhf_trainer.runtime.scratch import Scratch
 from rlhf_trainer.storage.disk import describe_disk_error
@@ -21,7 +23,9 @@ from rlhf_trainer.storage.disk import describe_disk_error
 _LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo/transport|remote process exited")
 
 
-def run_phase(request: PhaseRequest, progress_file: Path | None = None, vigil: Vigil | None = None) -> Report:
+@renamed_keywords(vigil="heartbeat")
+def run_phase(request: PhaseRequest, progress_file: Path | None = None, heartbeat: Heartbeat | None = None) -> Report:
+    configure_logging(f"rank {os.environ.get('RANK', 0)}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     TRUST_REMOTE_CODE.set(request.spec.trust_remote_code)
@@ -43,7 +47,7 @@ def run_phase(request: PhaseRequest, progress_file: Path | None = None, vigil: V
     from rlhf_trainer.phases.sft import SftPhase
     from rlhf_trainer.ppo.phase import PpoPhase
 
-    context = Context.start(request, request.phase, vigil)
+    context = Context.start(request, request.phase, heartbeat)
     if request.phase == "evaluate":
         return evaluate(context)
     builders: dict[str, PhaseBuilder] = {"sft": SftPhase, "dpo": DpoPhase, "reward": RewardPhase, "ppo": PpoPhase}
@@ -53,7 +57,7 @@ def run_phase(request: PhaseRequest, progress_file: Path | None = None, vigil: V
 def report_failure(request: PhaseRequest, error: Exception, rank: str) -> Report:
     if isinstance(error, PhaseError):
         return request.report(error.outcome, str(error))
-    if isinstance(error, Abandoned):  # from evaluate, which has nothing to save
+    if isinstance(error, Cancelled):  # from evaluate, which has nothing to save
         return request.report(Outcome.INTERRUPTED, "Stopped before its end.")
     if message := describe_disk_error(error, request.run.path):
         return request.report(Outcome.CRASHED, message)
@@ -70,11 +74,11 @@ def main() -> None:
     request_file, scratch_folder, *progress_file = map(Path, sys.argv[2:])
     request = PhaseRequest.model_validate_json(request_file.read_bytes())
     rank, scratch = os.environ.get("RANK", "0"), Scratch(scratch_folder)
-    vigil = Vigil(scratch)
+    heartbeat = Heartbeat(scratch)
     if runs_as_gang(request.phase):  # the others have nothing to save, and may copy files for hours
-        vigil.start(rank)
+        heartbeat.start(rank)
     try:
-        report, exit_code = run_phase(request, next(iter(progress_file), None), vigil), 0
+        report, exit_code = run_phase(request, next(iter(progress_file), None), heartbeat), 0
     except Exception as error:
         report, exit_code = report_failure(request, error, rank), 1
     scratch.leave_report(report)

@@ -7,7 +7,7 @@ from rlhf_operator.names import JobRef
 from rlhf_operator.observe.pod_state import PodState
 
 
-class Sightings:
+class TerminatedPods:
     def __init__(self) -> None:
         self._pods: dict[JobRef, dict[str, PodState]] = {}
 
@@ -34,3 +34,6 @@ class Sightings:
         kept = {uid: pod for uid, pod in self._pods.pop(job, {}).items() if pod.job_name in job_names}
         if kept:
             self._pods[job] = kept
+
+
+Sightings = TerminatedPods  # the released name

@@ -21,7 +21,7 @@ _REASONS = {
 }
 
 
-class Complaints:
+class WarningEvents:
     def __init__(self) -> None:
         # By the namespace and UID of what is complained about, then by the Event's UID.
         self._noted: OrderedDict[tuple[str, str], dict[str, tuple[str, Symptom]]] = OrderedDict()
@@ -50,3 +50,6 @@ class Complaints:
             for subject in subjects
             if subject in self._noted
         }
+
+
+Complaints = WarningEvents  # the released name

@@ -32,7 +32,7 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True)
-class HoldUp:
+class PendingReason:
     cause: Cause
     message: str
 
@@ -77,7 +77,7 @@ _RESTLESS = (Cause.IMAGE_PULL, Cause.MOUNT_FAILED, Cause.NODE_TROUBLE, Cause.REF
 _COUNTING = (Cause.UNSCHEDULABLE, Cause.QUOTA_EXCEEDED)
 
 
-def diagnose(phase: str, gang: Gang, observed: Observed) -> HoldUp | None:
+def diagnose(phase: str, gang: Gang, observed: Observed) -> PendingReason | None:
     found = [(_cause(symptom), _NOISE.sub("", symptom.message)) for symptom in _symptoms(gang, observed)]
     if not found:
         return None
@@ -85,16 +85,16 @@ def diagnose(phase: str, gang: Gang, observed: Observed) -> HoldUp | None:
     details = sorted({detail for other, detail in found if other is cause})
     detail = "; ".join(details[:1] if cause in (*_RESTLESS, *_COUNTING) else details)
     advice = _ADVICE[cause].format(compute="compute" if runs_as_gang(phase) else f"{phase}.compute")
-    return HoldUp(cause, f"{phase} is held up: {advice}. Kubernetes says: {detail[:MAX_DETAIL_LENGTH]}")
+    return PendingReason(cause, f"{phase} is held up: {advice}. Kubernetes says: {detail[:MAX_DETAIL_LENGTH]}")
 
 
-def steadied(hold_up: HoldUp, before: Status) -> HoldUp:
+def steadied(hold_up: PendingReason, before: Status) -> PendingReason:
     """Keeps the words that the status has while they mean the same, so that a waiting job is not written to."""
     if before.reason != hold_up.cause:
         return hold_up
     only_counts_differ = re.sub(r"\d+", "", before.message) == re.sub(r"\d+", "", hold_up.message)
     if hold_up.cause in _RESTLESS or (hold_up.cause in _COUNTING and only_counts_differ):
-        return HoldUp(hold_up.cause, before.message)
+        return PendingReason(hold_up.cause, before.message)
     return hold_up
 
 
@@ -115,3 +115,6 @@ def _symptoms(gang: Gang, observed: Observed) -> Iterator[Symptom]:
             yield pod.waiting_for
         elif pod.being_set_up:
             yield from observed.warnings.get(pod.uid, ())
+
+
+HoldUp = PendingReason  # the released name

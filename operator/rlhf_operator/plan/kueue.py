@@ -7,7 +7,7 @@ from rlhf_api.outcomes import Outcome
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_operator.observe.observed import Gang
 from rlhf_operator.observe.pod_state import PodState
-from rlhf_operator.plan.diagnosis import Cause, HoldUp
+from rlhf_operator.plan.diagnosis import Cause, PendingReason
 
 PREEMPTED = "its queue suspended it. It goes on from its checkpoint when it is admitted again"
 
@@ -33,7 +33,9 @@ def follow_queue(entry: PhaseStatus, gang: Gang, now: datetime) -> PhaseStatus:
     return entry
 
 
-def waiting_in_queue(phase: str, queue: str | None) -> HoldUp:
+def waiting_in_queue(phase: str, queue: str | None) -> PendingReason:
     if queue is None:
-        return HoldUp(Cause.QUEUED, f"{phase} waits: something other than the operator has suspended its Job")
-    return HoldUp(Cause.QUEUED, f"{phase} waits in the queue {queue}. `kubectl describe workloads` has Kueue's reasons")
+        return PendingReason(Cause.QUEUED, f"{phase} waits: something other than the operator has suspended its Job")
+    return PendingReason(
+        Cause.QUEUED, f"{phase} waits in the queue {queue}. `kubectl describe workloads` has Kueue's reasons"
+    )

@@ -12,8 +12,8 @@ from rlhf_api.spec import GROUP, PLURAL, VERSION
 from rlhf_operator import names
 from rlhf_operator.names import JobRef
 from rlhf_operator.observe.pod_state import read_pod
-from rlhf_operator.observe.terminated_pods import Sightings
-from rlhf_operator.observe.warning_events import FIELD_SELECTOR, Complaints
+from rlhf_operator.observe.terminated_pods import TerminatedPods
+from rlhf_operator.observe.warning_events import FIELD_SELECTOR, WarningEvents
 from rlhf_operator.runtime.cluster import ApiError, Cluster
 from rlhf_operator.runtime.workqueue import WorkQueue
 
@@ -39,7 +39,7 @@ def kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-def kopf_registry(queue: WorkQueue, sightings: Sightings, complaints: Complaints) -> kopf.OperatorRegistry:
+def kopf_registry(queue: WorkQueue, sightings: TerminatedPods, complaints: WarningEvents) -> kopf.OperatorRegistry:
     """Event handlers only: kopf's other kinds write annotations or finalizers to the object."""
     registry = kopf.OperatorRegistry()
     known: set[JobRef] = set()

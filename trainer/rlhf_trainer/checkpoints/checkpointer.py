@@ -1,5 +1,6 @@
 """A phase's checkpoints: when to save one, which to resume from, and which to prune."""
 
+import logging
 import time
 from collections.abc import Mapping
 
@@ -10,8 +11,10 @@ from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.runtime.ranks import Ranks
 from rlhf_trainer.storage.fence import Fence
 
+logger = logging.getLogger(__name__)
 
-class Keeper:
+
+class Checkpointer:
     """Call each method on every rank. Only the leader has the fence."""
 
     def __init__(
@@ -39,10 +42,10 @@ class Keeper:
             )
         if self._fence and self.saved_step:
             for step, damage in damaged.items():
-                print(f"WARNING: The checkpoint of step {step} is damaged ({damage}); using step {self.saved_step}.")
+                logger.warning(f"The checkpoint of step {step} is damaged ({damage}); using step {self.saved_step}.")
                 self._fence.remove(self._folder.checkpoint(step))
             self._prune(self._fence)  # keep may have been lowered to make room
-            print(f"Resuming after step {self.saved_step}.", flush=True)
+            logger.info(f"Resuming after step {self.saved_step}.")
 
     def is_due(self, step: int) -> bool:
         """By this rank's clock, so the ranks must still agree."""
@@ -72,3 +75,6 @@ class Keeper:
     def _prune(self, fence: Fence) -> None:
         for old in self._folder.checkpoint_steps()[self._settings.keep :]:
             fence.remove(self._folder.checkpoint(old))
+
+
+Keeper = Checkpointer  # the released name

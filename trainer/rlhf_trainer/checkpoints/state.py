@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A stretch of a named, flattened tensor that this rank holds. It is saved from, and loaded into, in place.
 
     A piece says nothing of ranks or ZeRO stages, so a checkpoint loads on any shape.
@@ -29,7 +29,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called after the pieces have been filled."""
 
-    def pieces(self) -> Iterable[Piece]: ...
+    def pieces(self) -> Iterable[TensorShard]: ...
 
 
 class PlainState:
@@ -44,5 +44,8 @@ class PlainState:
         for name in self.remembered:
             setattr(self, name, state[name])
 
-    def pieces(self) -> Iterable[Piece]:
+    def pieces(self) -> Iterable[TensorShard]:
         return ()
+
+
+Piece = TensorShard  # the released name

@@ -20,7 +20,7 @@ _DATE_FILTERS = "".join(f"|replace('%{code}', '{datetime(2026, 1, 1):%{code}}')"
 FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}{% endmacro %}"
 
 
-class Codec:
+class ChatTokenizer:
     def __init__(self, folder: Path, settings: Data) -> None:
         self._settings = settings
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=TRUST_REMOTE_CODE.get())
@@ -69,10 +69,10 @@ class Codec:
         text: str = self.tokenizer.decode(response[:-1] if self.has_ended(response) else response, True)
         return text
 
-    def shares_vocabulary(self, other: "Codec") -> bool:
+    def shares_vocabulary(self, other: "ChatTokenizer") -> bool:
         return bool(self.tokenizer.get_vocab() == other.tokenizer.get_vocab())
 
-    def encodes_like(self, other: "Codec") -> bool:
+    def encodes_like(self, other: "ChatTokenizer") -> bool:
         framing = [(codec.tokenizer.chat_template, codec._opening, codec.end_token) for codec in (self, other)]
         return framing[0] == framing[1] and self.shares_vocabulary(other)
 
@@ -175,3 +175,6 @@ def _model_stops(folder: Path) -> list[int]:
         return []
     stops = GenerationConfig.from_pretrained(folder).eos_token_id
     return [stops] if isinstance(stops, int) else list(stops or ())
+
+
+Codec = ChatTokenizer  # the released name

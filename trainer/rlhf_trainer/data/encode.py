@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlhf_api.data import Data, Use
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.conversation import Conversation
 from rlhf_trainer.data.records import Unusable as Unusable
 from rlhf_trainer.data.sources import Row
@@ -28,7 +28,7 @@ def examples_of(use: Use, row: Row) -> list[Row]:
     return [*earlier, row]
 
 
-def encode_row(use: Use, row: Row, codec: Codec, settings: Data, vocabulary: int) -> Segments:
+def encode_row(use: Use, row: Row, codec: ChatTokenizer, settings: Data, vocabulary: int) -> Segments:
     segments = _ENCODERS[use](row, codec, settings)
     # Some tokenizers, such as Gemma 3's, know a few tokens that their model does not.
     if (highest := max(map(max, segments))) >= vocabulary:
@@ -36,20 +36,20 @@ def encode_row(use: Use, row: Row, codec: Codec, settings: Data, vocabulary: int
     return segments
 
 
-def _prompt(row: Row, codec: Codec, settings: Data) -> Segments:
+def _prompt(row: Row, codec: ChatTokenizer, settings: Data) -> Segments:
     tokens, was_cut = codec.prompt(row.prompt)
     if was_cut and settings.long_prompts == "drop":
         raise PastLimit(f"the prompt is longer than maxPromptTokens ({settings.max_prompt_tokens})")
     return [tokens]
 
 
-def _demonstration(row: Row, codec: Codec, settings: Data) -> Segments:
+def _demonstration(row: Row, codec: ChatTokenizer, settings: Data) -> Segments:
     if not row.answers[0].strip():
         raise Unusable("the response is empty")
     return [*_prompt(row, codec, settings), codec.response(codec.lead(row.prompt) + row.answers[0])]
 
 
-def _pair(row: Row, codec: Codec, settings: Data) -> Segments:
+def _pair(row: Row, codec: ChatTokenizer, settings: Data) -> Segments:
     if not row.answers[0].strip():
         raise Unusable("chosen is empty")
     if row.answers[0] == row.answers[1]:
@@ -60,14 +60,14 @@ def _pair(row: Row, codec: Codec, settings: Data) -> Segments:
     return [*_prompt(row, codec, settings), chosen, rejected]
 
 
-def _document(row: Row, codec: Codec, _: Data) -> Segments:
+def _document(row: Row, codec: ChatTokenizer, _: Data) -> Segments:
     if not str(row.prompt).strip():
         raise Unusable("the text is empty")
     tokens = codec.document(str(row.prompt))
     return [tokens[:1], tokens[1:]]
 
 
-_ENCODERS: dict[Use, Callable[[Row, Codec, Data], Segments]] = {
+_ENCODERS: dict[Use, Callable[[Row, ChatTokenizer, Data], Segments]] = {
     "sft": _demonstration,
     "dpo": _pair,
     "reward": _pair,

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Literal
 
 from rlhf_api.findings import Lengths, Stretch, UseFindings
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.conversation import Conversation, opening
 from rlhf_trainer.data.encode import Segments
 from rlhf_trainer.data.sources import Row
@@ -74,7 +74,7 @@ class _LengthTally:
 
 
 class UseTally:
-    def __init__(self, codec: Codec, measures_lengths: bool) -> None:
+    def __init__(self, codec: ChatTokenizer, measures_lengths: bool) -> None:
         self._codec, self._measures_lengths = codec, measures_lengths
         self._prompts, self._responses, self._longer_wins = _LengthTally(), _LengthTally(), LongerWins()
         self._example: Segments = []

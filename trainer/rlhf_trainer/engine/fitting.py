@@ -1,5 +1,7 @@
 """A phase's compute settings, with the ZeRO stage chosen for the GPUs at hand where the spec leaves it open."""
 
+import logging
+
 import torch
 
 from rlhf_api.compute import Compute
@@ -7,6 +9,8 @@ from rlhf_api.memory import Setup, with_default_stage
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import GangPhase
 from rlhf_trainer.runtime.ranks import Ranks
+
+logger = logging.getLogger(__name__)
 
 
 def fitting_compute(request: PhaseRequest, phase: GangPhase, ranks: Ranks, dtype: torch.dtype) -> Compute:
@@ -17,5 +21,5 @@ def fitting_compute(request: PhaseRequest, phase: GangPhase, ranks: Ranks, dtype
     asked = Setup.of(spec, phase, on_gpu=True, ranks=ranks.size, weight_bytes=dtype.itemsize)
     stage = with_default_stage(spec, phase, findings, asked, smallest).stage
     if stage != asked.stage and ranks.is_leader:
-        print(f"Using ZeRO-{stage}: by the estimate, ZeRO-{asked.stage} does not fit {smallest / 2**30:.0f} GiB.")
+        logger.info(f"Using ZeRO-{stage}: by the estimate, ZeRO-{asked.stage} does not fit {smallest / 2**30:.0f} GiB.")
     return compute.model_copy(update={"zero_stage": stage})

@@ -24,7 +24,7 @@ ADAM_BETAS = (0.9, 0.95)
 
 
 @dataclass(frozen=True)
-class Terms:
+class LossOutput:
     loss: Tensor  # [units] one for each token or pair, unreduced
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [units] each
 
@@ -52,7 +52,7 @@ class Learner(Runner):
         self.grad_norm = 0.0
 
     def accumulate(
-        self, items: Sequence[ItemT], compute: Callable[[list[ItemT]], Terms], units: int
+        self, items: Sequence[ItemT], compute: Callable[[list[ItemT]], LossOutput], units: int
     ) -> dict[str, float]:
         """Adds the gradient of the loss's mean over `units`, counted over all ranks. Returns the metrics' means."""
         sums: Counter[str] = Counter()
@@ -107,11 +107,11 @@ class Learner(Runner):
 def accumulate_language_model(learner: Learner, exchanges: Sequence[Exchange], weight: float = 1.0) -> float:
     """Adds the gradient of the mean loss of the responses' tokens, times `weight`. Returns that mean."""
 
-    def terms(micro_batch: list[Exchange]) -> Terms:
+    def terms(micro_batch: list[Exchange]) -> LossOutput:
         output = learner.forward(micro_batch)
         loss = language_model_loss(output.logprobs)
         # A shared value head must take part in every backward pass, or ZeRO waits for its gradient.
-        return Terms(weight * loss + 0 * output.values, {"loss": loss})
+        return LossOutput(weight * loss + 0 * output.values, {"loss": loss})
 
     return learner.accumulate(exchanges, terms, units=sum(len(item.response) for item in exchanges))["loss"]
 
@@ -134,3 +134,6 @@ def _parameter_groups(network: nn.Module, weight_decay: float) -> list[dict[str,
             decay = weight_decay if parameter.dim() > 1 else 0.0
             grouped.setdefault((name.startswith("value_head."), decay), []).append(parameter)
     return [{"params": params, "value_head": head, "weight_decay": decay} for (head, decay), params in grouped.items()]
+
+
+Terms = LossOutput  # the released name

@@ -22,7 +22,7 @@ R = TypeVar("R")
 class Runner:
     def __init__(self, network: Network, engine: Callable[..., Any], placement: Placement) -> None:
         self._engine, self._ranks = engine, placement.ranks
-        self._ranks.vigil.pulse()
+        self._ranks.heartbeat.beat()
         # The general path makes a pass for each sequence, so only one item at a time keeps the ranks in step.
         self._budget = placement.compute.micro_batch_tokens if network.packs else 1
 
@@ -57,7 +57,7 @@ class Runner:
     def _micro_batches(self, items: Sequence[ItemT]) -> Iterator[tuple[list[int], list[ItemT]]]:
         """This rank's work. Filler comes with no indices."""
         for indices in self._plans(items)[self._ranks.rank]:
-            self._ranks.vigil.pulse()
+            self._ranks.heartbeat.beat()
             yield indices, [items[index] for index in indices] or [min(items, key=lambda item: item.size)]
 
 

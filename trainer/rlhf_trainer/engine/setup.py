@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rlhf_api.compute import Compute
-from rlhf_trainer.runtime.heartbeat import Vigil
+from rlhf_api.renames import renamed_keywords
+from rlhf_trainer.runtime.heartbeat import Heartbeat
 from rlhf_trainer.runtime.ranks import Ranks
 
 # DeepSpeed's default of 5e8 allocates gigabytes for every engine, whatever the model's size.
@@ -29,7 +30,8 @@ class Placement:
     dtype: torch.dtype
 
 
-def join_ranks(device: torch.device, vigil: Vigil, stall_seconds: int) -> Ranks:
+@renamed_keywords(vigil="heartbeat")
+def join_ranks(device: torch.device, heartbeat: Heartbeat, stall_seconds: int) -> Ranks:
     deepspeed.utils.logger.setLevel(logging.WARNING)
     # ZeRO-3 would print this for every collective.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -43,9 +45,9 @@ def join_ranks(device: torch.device, vigil: Vigil, stall_seconds: int) -> Ranks:
     timeout = timedelta(seconds=stall_seconds + COLLECTIVE_MARGIN_SECONDS)
     backend = "nccl" if device.type == "cuda" else "gloo"
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
-    vigil.connect(dist.distributed_c10d._get_default_store())
-    vigil.pulse()
-    return Ranks(dist.get_rank(), dist.get_world_size(), device, vigil)
+    heartbeat.connect(dist.distributed_c10d._get_default_store())
+    heartbeat.beat()
+    return Ranks(dist.get_rank(), dist.get_world_size(), device, heartbeat)
 
 
 def training_config(placement: Placement, max_grad_norm: float) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf_trainer.checkpoints.state import Piece
+from rlhf_trainer.checkpoints.state import TensorShard
 from rlhf_trainer.engine.setup import Placement
 from rlhf_trainer.engine.weights import Weights
 
@@ -33,16 +33,18 @@ class TrainingState:
         self._wrapper, self._adam, self._weights, self._placement = engine.optimizer, adam, weights, placement
         self.updates = 0
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[TensorShard]:
         # Under ZeRO-0 every rank holds everything.
         saved = self._placement.compute.stage > 0 or self._placement.ranks.is_leader
         for name, share in self._shares():
-            yield Piece(f"weight/{name}", share.start, share.of(share.master), saved)
+            yield TensorShard(f"weight/{name}", share.start, share.of(share.master), saved)
             for moment in _MOMENTS:
-                yield Piece(f"{moment}/{name}", share.start, share.of(self._adam_state(share.master)[moment]), saved)
+                yield TensorShard(
+                    f"{moment}/{name}", share.start, share.of(self._adam_state(share.master)[moment]), saved
+                )
         # The weights that compute are the float32 ones, rounded.
         for piece in self._weights.held():
-            yield Piece(f"weight/{piece.name}", piece.start, piece.values, saved=False)
+            yield TensorShard(f"weight/{piece.name}", piece.start, piece.values, saved=False)
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self._loss_scaler()

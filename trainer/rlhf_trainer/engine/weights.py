@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rlhf_trainer.checkpoints.state import Piece
+from rlhf_trainer.checkpoints.state import TensorShard
 from rlhf_trainer.engine.setup import Placement
 from rlhf_trainer.models.networks import Network
 
@@ -32,11 +32,11 @@ class Weights:
         if self._sharded:
             self._engine.empty_partition_cache()
 
-    def held(self) -> list[Piece]:
+    def held(self) -> list[TensorShard]:
         """All that this rank has of the trained weights: its shards without their padding, or the whole."""
         return [self._piece(name, parameter) for name, parameter in self.trained.items()]
 
-    def owned(self) -> list[Piece]:
+    def owned(self) -> list[TensorShard]:
         """As `held`, but each element on one rank only."""
         return self.held() if self._sharded or self._ranks.is_leader else []
 
@@ -59,12 +59,12 @@ class Weights:
                 whole[id(tensor)] = gathered.cpu() if self._ranks.is_leader else torch.empty(0)
         return {name: whole[id(tensor)] for name, tensor in state.items()} if self._ranks.is_leader else {}
 
-    def _piece(self, name: str, tensor: Any) -> Piece:
+    def _piece(self, name: str, tensor: Any) -> TensorShard:
         if not self._is_shard(tensor):
             # A frozen weight may be strided, and is only read.
-            return Piece(name, 0, tensor.detach().view(-1) if tensor.requires_grad else tensor.reshape(-1))
+            return TensorShard(name, 0, tensor.detach().view(-1) if tensor.requires_grad else tensor.reshape(-1))
         start = self._ranks.rank * len(tensor.ds_tensor)
-        return Piece(name, start, tensor.ds_tensor.detach()[: max(tensor.ds_numel - start, 0)])
+        return TensorShard(name, start, tensor.ds_tensor.detach()[: max(tensor.ds_numel - start, 0)])
 
     def _join(self, tensor: Any, part: Tensor) -> Tensor:
         if not self._is_shard(tensor):

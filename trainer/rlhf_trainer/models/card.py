@@ -11,7 +11,7 @@ from rlhf_api.lineage import published_settings
 from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL, phase_keys
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import PhaseName
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 
 _TITLES = {"sft": "Supervised fine-tune", "dpo": "DPO policy", "reward": "Reward model", "ppo": "{method} policy"}
 
@@ -77,7 +77,7 @@ def _block(facts: Mapping[Any, Any]) -> str:
     return "\n".join(f"    {line}" for line in text.getvalue().splitlines())
 
 
-def scoring_notes(pooling: str, offset: float, codec: Codec) -> list[str]:
+def scoring_notes(pooling: str, offset: float, codec: ChatTokenizer) -> list[str]:
     """How to get this model's scores without our code, and where a plain classifier would differ."""
     prompt = "the chat template with its generation prompt" if codec.tokenizer.chat_template else "the prompt"
     end = codec.tokenizer.convert_ids_to_tokens(codec.end_token)

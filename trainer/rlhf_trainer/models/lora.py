@@ -1,5 +1,6 @@
 """Low-rank adapters: adding them, switching them off to get the reference model, and merging them."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf_api.training import Lora
+
+logger = logging.getLogger(__name__)
+
 
 # Of the adapters' change, by norm.
 MAX_ROUNDING = 0.25
@@ -63,8 +67,8 @@ def merge_adapters(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tens
         if (bias := merged.pop(f"{name}.base_layer.bias", None)) is not None:
             merged[f"{name}.bias"] = bias
     if rounded_away > changed * MAX_ROUNDING**2:
-        print(
-            f"WARNING: Loaded in 16 bits, this model is off by {(rounded_away / changed) ** 0.5:.0%} of what its "
+        logger.warning(
+            f"Loaded in 16 bits, this model is off by {(rounded_away / changed) ** 0.5:.0%} of what its "
             "adapters learnt. Load it in float32 (for a later phase, compute.precision: fp32), or train it further."
         )
     return merged

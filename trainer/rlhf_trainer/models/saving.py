@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.models.lora import merge_adapters
 from rlhf_trainer.models.networks import Network, Policy
 from rlhf_trainer.storage.fence import Fence
 
 
 def save_model(
-    fence: Fence | None, folder: Path, network: Network, state: dict[str, Tensor], codec: Codec, card: str
+    fence: Fence | None, folder: Path, network: Network, state: dict[str, Tensor], codec: ChatTokenizer, card: str
 ) -> None:
     """Only the leader has the fence, and a `state` from `Weights.export`."""
     if not fence:

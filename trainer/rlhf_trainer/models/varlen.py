@@ -1,9 +1,14 @@
 """Turns on the GPU kernel that attends to all of a pack's sequences in one call, if it agrees with the plain path."""
 
+import logging
+
 import torch
 from torch import Tensor
 
 from rlhf_trainer.models.attention import VARLEN_KERNELS, Layer, PackedLayout, VarlenKernel
+
+logger = logging.getLogger(__name__)
+
 
 LENGTHS = [1, 7, 150, 7]
 # Of the largest value. bf16 rounds to less than a hundredth, and a wrong mask is off by about 1.
@@ -30,7 +35,7 @@ def enable_varlen(device: torch.device, dtype: torch.dtype, kernel: VarlenKernel
         problem = str(error).partition("\n")[0]
     if problem:
         del VARLEN_KERNELS[key]
-        print(f"WARNING: Variable-length attention is off, so training is slower: {problem}")
+        logger.warning(f"Variable-length attention is off, so training is slower: {problem}")
 
 
 @torch.enable_grad()

@@ -6,10 +6,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rlhf_trainer.checkpoints.state import Piece, PlainState, Stateful
+from rlhf_trainer.checkpoints.state import PlainState, Stateful, TensorShard
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
-from rlhf_trainer.engine.learner import Terms
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
+from rlhf_trainer.engine.learner import LossOutput
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import implicit_rewards, pairwise_loss
 from rlhf_trainer.models.loading import load_policy
@@ -26,8 +26,8 @@ class ReferenceLogprobs(PlainState):
     def __init__(self, rows: int, is_leader: bool) -> None:
         self.values, self._is_leader = torch.zeros(rows, 2), is_leader
 
-    def pieces(self) -> Iterable[Piece]:
-        return [Piece("logprobs", 0, self.values.view(-1), saved=self._is_leader)]
+    def pieces(self) -> Iterable[TensorShard]:
+        return [TensorShard("logprobs", 0, self.values.view(-1), saved=self._is_leader)]
 
 
 class DpoPhase:
@@ -37,7 +37,7 @@ class DpoPhase:
         self._order = supervised_order(self._settings, len(self._train), context.spec.seed)
         self.total_steps = total_steps(self._settings, len(self._train))
         folder = context.policy_before("dpo")
-        self._codec = Codec(folder, context.spec.data)
+        self._codec = ChatTokenizer(folder, context.spec.data)
         self._actor = Actor(load_policy(folder, context.placement.dtype, self._settings.lora), self._codec, context)
         self._reference, self._held_out_reference = (
             ReferenceLogprobs(len(table), context.ranks.is_leader) for table in (self._train, self._held_out)
@@ -84,12 +84,12 @@ class DpoPhase:
     def _logprobs(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] of the whole of each response
         return self._actor.response_logprobs(both_sides(pairs)).view(-1, 2)
 
-    def _terms(self, pairs: list[Pair]) -> Terms:
+    def _terms(self, pairs: list[Pair]) -> LossOutput:
         logprobs = self._logprobs(pairs)
         return self._compare(logprobs, self._reference.values[[pair.row for pair in pairs]].to(logprobs.device))
 
-    def _compare(self, logprobs: Tensor, reference: Tensor) -> Terms:
+    def _compare(self, logprobs: Tensor, reference: Tensor) -> LossOutput:
         chosen, rejected = implicit_rewards(logprobs, reference, self._settings.beta).T
         loss = pairwise_loss(chosen, rejected)
         rewards = {"margin": chosen - rejected, "chosen_reward": chosen, "rejected_reward": rejected}
-        return Terms(loss, {"loss": loss, "accuracy": accuracy(chosen, rejected), **rewards})
+        return LossOutput(loss, {"loss": loss, "accuracy": accuracy(chosen, rejected), **rewards})

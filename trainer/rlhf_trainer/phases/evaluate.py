@@ -14,7 +14,7 @@ from rlhf_api.runs import Sample
 from rlhf_api.verdict import Verdict
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.runner import Runner
 from rlhf_trainer.models.loading import load_policy
@@ -48,7 +48,7 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
     # Shuffled, since the table has one source after another.
     shuffled = random_stream(spec.seed, Stream.VERDICT, 1).permutation(table.distinct_prompts(len(table)))
     rows, final = shuffled[: spec.evaluate.prompts].tolist(), context.model_of(spec.final_phase)
-    prompts, codec = [table.segments(row)[0] for row in rows], Codec(final, spec.data)
+    prompts, codec = [table.segments(row)[0] for row in rows], ChatTokenizer(final, spec.data)
     temperature = spec.evaluate.temperature or (spec.ppo.temperature if "ppo" in spec.phases else 1.0)
     # One model at a time. Both draw the same random numbers, so an answer differs only where the models do.
     answers, logprobs = {}, {}
@@ -85,7 +85,7 @@ def _logprobs(runner: Runner, exchanges: list[Exchange], temperature: float) -> 
 
 
 def _figures(
-    answers: dict[str, list[Exchange]], scores: dict[str, Scores], codec: Codec, others: dict[str, float]
+    answers: dict[str, list[Exchange]], scores: dict[str, Scores], codec: ChatTokenizer, others: dict[str, float]
 ) -> dict[str, float]:
     """The gate's comes first: a termination message that is too long loses its last metrics."""
     responses = {side: [item.response for item in answers[side]] for side in SIDES}

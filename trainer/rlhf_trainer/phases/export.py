@@ -1,6 +1,7 @@
 """Copies the final model to export.path. No place ever holds part of a model that would load."""
 
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -21,6 +22,9 @@ from rlhf_trainer.data.fetching import remote_failure
 from rlhf_trainer.models.card import exported_card
 from rlhf_trainer.storage.disk import is_disk_error
 from rlhf_trainer.storage.fence import sync
+
+logger = logging.getLogger(__name__)
+
 
 WAITS_SECONDS = (2, 8)
 # Says which model a place holds, or is about to.
@@ -66,7 +70,7 @@ def _with_retries(send: Callable[[], None], target: str) -> None:
             failure = remote_failure(error, f"spec.export.path: {target} cannot be written", InvalidSpec)
         if wait is None or not isinstance(failure, Unreachable):
             raise failure
-        print(f"WARNING: {failure} Trying again in {wait} s.")
+        logger.warning(f"{failure} Trying again in {wait} s.")
         time.sleep(wait)
     return None
 

@@ -7,8 +7,8 @@ import torch
 from rlhf_api.pipeline import POLICY_MODEL, REWARD_BASE_MODEL
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
-from rlhf_trainer.engine.learner import Learner, Terms
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
+from rlhf_trainer.engine.learner import Learner, LossOutput
 from rlhf_trainer.loop import Evaluation, StepResult
 from rlhf_trainer.losses import pairwise_loss, pool_scores, span_loss
 from rlhf_trainer.models.card import model_card, scoring_notes
@@ -31,7 +31,7 @@ class RewardPhase:
         self._order = supervised_order(self._settings, len(self._train), context.spec.seed)
         self.total_steps = total_steps(self._settings, len(self._train))
         folder = context.input(REWARD_BASE_MODEL if self._settings.base_model else POLICY_MODEL)
-        self._codec = Codec(folder, context.spec.data)
+        self._codec = ChatTokenizer(folder, context.spec.data)
         self._scorer = load_scorer(folder, context.placement.dtype, self._settings.lora, random_head=True)
         self._scorer.model.config.update({"rlhf_pooling": self._settings.pooling, "rlhf_score_offset": 0.0})
         self._learner = Learner(self._scorer, context.placement, self._settings)
@@ -64,7 +64,7 @@ class RewardPhase:
     def salvage(self, fence: Fence | None) -> str:
         return NOTHING_KEPT
 
-    def _terms(self, pairs: list[Pair]) -> Terms:
+    def _terms(self, pairs: list[Pair]) -> LossOutput:
         exchanges = both_sides(pairs)
         lengths = [len(exchange.response) for exchange in exchanges]
         scores = self._learner.forward(exchanges)
@@ -75,4 +75,4 @@ class RewardPhase:
             loss = torch.stack([span_loss(*span) for span in spans])
         else:
             loss = pairwise_loss(chosen, rejected)
-        return Terms(loss, {"loss": loss, "accuracy": accuracy(chosen, rejected)})
+        return LossOutput(loss, {"loss": loss, "accuracy": accuracy(chosen, rejected)})

@@ -6,7 +6,7 @@ from rlhf_api.pipeline import POLICY_MODEL
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import accumulate_language_model
 from rlhf_trainer.loop import Evaluation, StepResult
@@ -25,7 +25,7 @@ class SftPhase:
         self._order = supervised_order(self._settings, len(self._train), context.spec.seed)
         self.total_steps = total_steps(self._settings, len(self._train))
         folder = context.input(POLICY_MODEL)
-        self._codec = Codec(folder, context.spec.data)
+        self._codec = ChatTokenizer(folder, context.spec.data)
         self._actor = Actor(load_policy(folder, context.placement.dtype, self._settings.lora), self._codec, context)
         self.states: dict[str, Stateful] = {"actor": self._actor.state}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf_api.runs import PhaseRequest, Sample
 from rlhf_api.training import Training
 from rlhf_trainer.batch import Item
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.learner import Learner
 from rlhf_trainer.loop import SAMPLE_COUNT, StepResult
@@ -33,13 +33,13 @@ def apply_gradient(
 
 
 def save_policy(
-    request: PhaseRequest, actor: Actor, codec: Codec, metrics: dict[str, float], fence: Fence | None
+    request: PhaseRequest, actor: Actor, codec: ChatTokenizer, metrics: dict[str, float], fence: Fence | None
 ) -> None:
     card = model_card(request, metrics, [])
     save_model(fence, request.folder.model, actor.policy, actor.weights.export(), codec, card)
 
 
-def answer_held_out(actor: Actor, codec: Codec, held_out: Table, step: int) -> list[Sample]:
+def answer_held_out(actor: Actor, codec: ChatTokenizer, held_out: Table, step: int) -> list[Sample]:
     rows = held_out.distinct_prompts(SAMPLE_COUNT)
     answers = actor.sample([held_out.segments(row)[0] for row in rows], 1.0, Stream.EVALUATION, 0)
     return [

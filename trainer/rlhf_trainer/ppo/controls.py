@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf_api.training import Guards, Kl
-from rlhf_trainer.checkpoints.state import Piece, PlainState
+from rlhf_trainer.checkpoints.state import PlainState, TensorShard
 
 MAX_KL_ERROR = 0.2
 
@@ -49,18 +49,18 @@ class RunningMoments(PlainState):
 class WeightCopy(PlainState):
     """A copy in host memory of the pieces that this rank owns."""
 
-    def __init__(self, pieces: Sequence[Piece], dtype: torch.dtype | None = None) -> None:
+    def __init__(self, pieces: Sequence[TensorShard], dtype: torch.dtype | None = None) -> None:
         self._pieces = [replace(piece, values=piece.values.to("cpu", dtype, copy=True)) for piece in pieces]
         self.weights = [piece.values for piece in self._pieces]
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[TensorShard]:
         return self._pieces
 
 
 class MovingAverage(WeightCopy):
     """In float32: in bf16, a small share of a small change rounds to nothing."""
 
-    def __init__(self, pieces: Sequence[Piece], decay: float) -> None:
+    def __init__(self, pieces: Sequence[TensorShard], decay: float) -> None:
         super().__init__(pieces, torch.float32)
         self._decay = decay
 

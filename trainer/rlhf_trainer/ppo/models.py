@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlhf_api.pipeline import CRITIC_MODEL
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.engine.learner import Learner
 from rlhf_trainer.engine.runner import Frozen, Runner
 from rlhf_trainer.models.loading import load_policy, load_scorer
@@ -20,7 +20,7 @@ Reference = Callable[[], AbstractContextManager[Runner]]
 
 @dataclass(frozen=True)
 class Models:
-    codec: Codec
+    codec: ChatTokenizer
     actor: Actor
     critic: Learner | None  # None: the actor has a value head, or the method needs no critic
     reference: Reference | None  # None: there is no KL penalty
@@ -30,7 +30,7 @@ class Models:
 def load_models(context: Context) -> Models:
     ppo, placement = context.spec.ppo, context.placement
     start = context.policy_before("ppo")
-    codec = Codec(start, context.spec.data)
+    codec = ChatTokenizer(start, context.spec.data)
     actor = Actor(load_policy(start, placement.dtype, ppo.lora, with_value_head=ppo.critic.shared), codec, context)
     critic = None
     if ppo.has_separate_critic:
@@ -39,13 +39,13 @@ def load_models(context: Context) -> Models:
     return Models(codec, actor, critic, _reference(context, actor, start), Rewards(context, codec))
 
 
-def _critic_start(context: Context, codec: Codec) -> Path | None:
+def _critic_start(context: Context, codec: ChatTokenizer) -> Path | None:
     if context.spec.ppo.critic.model:
         return context.input(CRITIC_MODEL)
     if "reward" not in context.spec.phases:
         return None
     trained = context.model_of("reward")
-    return trained if Codec(trained, context.spec.data).shares_vocabulary(codec) else None
+    return trained if ChatTokenizer(trained, context.spec.data).shares_vocabulary(codec) else None
 
 
 def _reference(context: Context, actor: Actor, start: Path) -> Reference | None:

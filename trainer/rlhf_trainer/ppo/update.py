@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf_api.training import Ppo
 from rlhf_trainer.batch import Exchange
-from rlhf_trainer.engine.learner import Learner, Terms, accumulate_language_model, step_together
+from rlhf_trainer.engine.learner import Learner, LossOutput, accumulate_language_model, step_together
 from rlhf_trainer.losses import approximate_kl, kl_loss, outside_clip_range, policy_loss, token_weights, value_loss
 from rlhf_trainer.ppo.collect import KeptPasses, Rollout
 from rlhf_trainer.ppo.estimators import Estimate
@@ -89,7 +89,9 @@ def update(
     return metrics, applied
 
 
-def _actor_terms(actor: Learner, items: list[Experience], ppo: Ppo, settings: StepSettings, kept: KeptPasses) -> Terms:
+def _actor_terms(
+    actor: Learner, items: list[Experience], ppo: Ppo, settings: StepSettings, kept: KeptPasses
+) -> LossOutput:
     logprobs, entropies, values = kept.actor or actor.forward(
         [item.exchange for item in items],
         temperature=settings.temperature,
@@ -115,22 +117,22 @@ def _actor_terms(actor: Learner, items: list[Experience], ppo: Ppo, settings: St
     # Times zero rather than left out: ZeRO waits for a gradient of every parameter.
     loss = objective * float(settings.trains_actor)
     if not ppo.critic.shared:
-        return Terms(loss, metrics)
+        return LossOutput(loss, metrics)
     value_terms = _value_terms(values, items, ppo)
-    return Terms(loss + value_terms.loss, metrics | value_terms.metrics)
+    return LossOutput(loss + value_terms.loss, metrics | value_terms.metrics)
 
 
-def _critic_terms(critic: Learner, items: list[Experience], ppo: Ppo, kept: KeptPasses) -> Terms:
+def _critic_terms(critic: Learner, items: list[Experience], ppo: Ppo, kept: KeptPasses) -> LossOutput:
     exchanges = [item.exchange for item in items]
     values = critic.forward(exchanges, before_tokens=True) if kept.critic is None else kept.critic
     return _value_terms(values, items, ppo)
 
 
-def _value_terms(values: Tensor, items: list[Experience], ppo: Ppo) -> Terms:
+def _value_terms(values: Tensor, items: list[Experience], ppo: Ppo) -> LossOutput:
     old_values = _pack([item.values for item in items], values)
     returns = _pack([item.returns for item in items], values)
     loss = value_loss(values, old_values, returns, ppo.critic.clip_range)
-    return Terms(ppo.critic.coefficient * loss, {"value_loss": loss})
+    return LossOutput(ppo.critic.coefficient * loss, {"value_loss": loss})
 
 
 def _pack(parts: list[Tensor], like: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from rlhf_api.findings import ModelShape
 from rlhf_api.outcomes import InvalidSpec, PhaseError
 from rlhf_api.pipeline import CRITIC_MODEL, POLICY_MODEL, REWARD_BASE_MODEL, Input
 from rlhf_api.spec import Spec, TrainingPhase
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.models.loading import UnusableModel, position_limit, read_config
 from rlhf_trainer.models.lora import linear_layers, matches
 from rlhf_trainer.prepare.probe import probe_policy, probe_scorer
@@ -22,13 +22,13 @@ class FetchedModel:
     label: str  # how messages name it
     folder: Path
     config: Any
-    codec: Codec
+    codec: ChatTokenizer
 
 
 def open_model(item: Input, folder: Path, spec: Spec) -> FetchedModel:
     label = f"spec.{item.field} ({item.reference})"
     with blaming(label, folder):
-        config, codec = read_config(folder), Codec(folder, spec.data)
+        config, codec = read_config(folder), ChatTokenizer(folder, spec.data)
         text_config = config.get_text_config()
         if getattr(config, "quantization_config", None):
             raise UnusableModel("its weights are quantized")

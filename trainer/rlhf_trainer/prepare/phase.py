@@ -1,6 +1,7 @@
 """Fetches, checks and tokenises the inputs. Whatever can fail without a GPU fails here."""
 
 import json
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -33,6 +34,8 @@ from rlhf_trainer.rewards.functions import OWN_ARGUMENTS
 from rlhf_trainer.runtime.device import check_device, has_native_bf16
 from rlhf_trainer.schedule import ppo_steps
 from rlhf_trainer.telemetry.wandb import check_tracking
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(request: PhaseRequest) -> Report:
@@ -122,7 +125,7 @@ def _prepare_rows(
     )
     write_atomically(request.folder.findings, findings.model_dump_json(indent=2) + "\n")
     for warning in warnings:
-        print(f"WARNING: {warning}")
+        logger.warning(warning)
     metrics = {"rows_read": index.rows_read, "rows_dropped": dropped}
     for name, counted in uses.items():
         if name != "eval":

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlhf_api.outcomes import InvalidData, InvalidSpec
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.rewards import RewardTerm
 from rlhf_trainer.data.chat_tokenizer import FIXED_DATE
 from rlhf_trainer.data.conversation import as_given, shown
@@ -69,12 +70,13 @@ class Classifier:
         self._pads = pad is not None and pad == getattr(config, "pad_token_id", None) != self._tokenizer.eos_token_id
 
     @torch.no_grad()
-    def score(self, share: Sequence[Completion], pulse: Callable[[], object]) -> list[float]:
+    @renamed_keywords(pulse="beat")
+    def score(self, share: Sequence[Completion], beat: Callable[[], object]) -> list[float]:
         encoded = [self._encode(item) for item in share]
         waiting = sorted(range(len(share)), key=lambda index: -len(encoded[index]["input_ids"]))
         scores: dict[int, float] = {}
         while waiting:
-            pulse()
+            beat()
             count = max(self._budget // len(encoded[waiting[0]]["input_ids"]), 1) if self._pads else 1
             chosen, waiting = waiting[:count], waiting[count:]
             batch = self._tokenizer.pad([encoded[index] for index in chosen], padding=self._pads, return_tensors="pt")

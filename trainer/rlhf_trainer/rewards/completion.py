@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf_api.outcomes import InvalidData
 from rlhf_trainer.batch import Exchange
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.conversation import Prompt, as_given, from_note, shown
 
 Score = float | list[float] | None  # for the whole response, for each of its tokens, or not applicable
@@ -23,7 +23,7 @@ class Completion:
     columns: dict[str, Any]
 
     @classmethod
-    def of(cls, exchange: Exchange, note: dict[str, Any], codec: Codec) -> "Completion":
+    def of(cls, exchange: Exchange, note: dict[str, Any], codec: ChatTokenizer) -> "Completion":
         response = exchange.response
         return cls(exchange, from_note(note), codec.decode(response), codec.has_ended(response), note["columns"])
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf_api.outcomes import Hung, InvalidData, PhaseError
+from rlhf_api.renames import renamed_keywords
 from rlhf_trainer.rewards.completion import Completion, Reward, describe_batch
 
 REPEAT_SECONDS = 0.5
@@ -18,10 +19,11 @@ class _TimeIsUp(BaseException):
     """Not an Exception, so that a function's own `except Exception` does not turn it into a score."""
 
 
-def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pulse: Callable[[], object]) -> Reward:
+@renamed_keywords(pulse="beat")
+def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, beat: Callable[[], object]) -> Reward:
     def call(share: Sequence[Completion]) -> Sequence[Any]:
         failure: PhaseError
-        pulse()
+        beat()
         try:
             with _time_limit(seconds):
                 return reward(share)
@@ -30,7 +32,7 @@ def guarded(reward: Reward, name: str, seconds: float, search_seconds: float, pu
         except _TimeIsUp as interruption:
             traceback.print_exception(interruption)
             failure = Hung(f"The reward {name} gave no answer within {seconds:g} s (timeoutSeconds)")
-        pulse()
+        beat()
         culprit = _first_to_fail(reward, share, failure, min(seconds, search_seconds)) if len(share) > 1 else None
         raise type(failure)(f"{str(failure).rstrip('.')}, for {describe_batch([culprit] if culprit else share)}.")
 

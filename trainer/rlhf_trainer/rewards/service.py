@@ -17,9 +17,10 @@ from urllib3.exceptions import HTTPError
 
 from rlhf_api.outcomes import InvalidData, InvalidSpec, Unreachable
 from rlhf_api.redaction import REDACTED, without_credentials
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.rewards import RewardTerm
 from rlhf_trainer.rewards.completion import Completion, describe_batch, keywords
-from rlhf_trainer.runtime.heartbeat import Abandoned
+from rlhf_trainer.runtime.heartbeat import Cancelled
 
 USUAL_TIMEOUT_SECONDS = 60.0
 BACKOFF_SECONDS = 0.5
@@ -46,10 +47,11 @@ def read_token(term: RewardTerm, field: str) -> str | None:
 
 
 class Service:
-    def __init__(self, term: RewardTerm, field: str, patience: float, pulse: Callable[[], object]) -> None:
+    @renamed_keywords(pulse="beat")
+    def __init__(self, term: RewardTerm, field: str, patience: float, beat: Callable[[], object]) -> None:
         """`patience` is how long a whole share may take, in seconds, with all its retries."""
         self._term, self._url, self._token = term, term.url or "", read_token(term, field)
-        self._timeout, self._patience, self._pulse = term.timeout_seconds or USUAL_TIMEOUT_SECONDS, patience, pulse
+        self._timeout, self._patience, self._beat = term.timeout_seconds or USUAL_TIMEOUT_SECONDS, patience, beat
         self._who = f"The reward {term.name} ({without_credentials(self._url)})"
         self._session = requests.Session()
         for scheme in ("http://", "https://"):
@@ -69,8 +71,8 @@ class Service:
                 if time.monotonic() > due:
                     late = next(batch for request, batch in asked.items() if request in waiting)
                     raise Unreachable(f"{self._who} had not scored all within {self._patience:g} s{_about(late)}")
-                if not self._pulse():
-                    raise Abandoned
+                if not self._beat():
+                    raise Cancelled
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rlhf_api.outcomes import InvalidData
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.records import Unusable
 from rlhf_trainer.engine.runner import Frozen, Runner
 from rlhf_trainer.losses import pool_scores
@@ -24,9 +24,9 @@ def score_exchanges(runner: Runner, scorer: Scorer, exchanges: Sequence[Exchange
     return runner.infer(exchanges, score)
 
 
-def trained_reward(context: Context, folder: Path, policy_codec: Codec) -> Reward:
+def trained_reward(context: Context, folder: Path, policy_codec: ChatTokenizer) -> Reward:
     """All ranks call it together, with every response."""
-    scorer, codec = load_scorer(folder, context.placement.dtype), Codec(folder, context.spec.data)
+    scorer, codec = load_scorer(folder, context.placement.dtype), ChatTokenizer(folder, context.spec.data)
     frozen = Frozen(scorer, context.placement)
     positions = position_limit(scorer.model.config) or sys.maxsize
     reads_policy_tokens = codec.encodes_like(policy_codec)

@@ -14,7 +14,7 @@ from rlhf_api.outcomes import PhaseError
 from rlhf_api.pipeline import classifier_digest_name, function_digest_name
 from rlhf_api.rewards import SHARE_OF_STALL_TIMEOUT, RewardSection, RewardTerm
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.models.loading import read_config
 from rlhf_trainer.rewards.classifier import Classifier, is_ours
 from rlhf_trainer.rewards.completion import Completion as Completion
@@ -25,7 +25,7 @@ from rlhf_trainer.rewards.matching import match_reward
 from rlhf_trainer.rewards.service import Service
 from rlhf_trainer.rewards.trained import score_exchanges as score_exchanges
 from rlhf_trainer.rewards.trained import trained_reward
-from rlhf_trainer.runtime.heartbeat import Abandoned
+from rlhf_trainer.runtime.heartbeat import Cancelled
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Scores:
 
 
 class Rewards:
-    def __init__(self, context: Context, codec: Codec, section: RewardSection = "ppo") -> None:
+    def __init__(self, context: Context, codec: ChatTokenizer, section: RewardSection = "ppo") -> None:
         self._context, self._section, self._terms = context, section, context.spec.rewards(section)
         self._trained = cache(lambda folder: trained_reward(context, folder, codec))
         self._rewards = [self._build(index, term) for index, term in enumerate(self._terms)]
@@ -59,7 +59,7 @@ class Rewards:
 
     def _build(self, index: int, term: RewardTerm) -> Reward:
         context, field = self._context, f"spec.{self._section}.rewards[{index}]"
-        pulse, stall = context.ranks.vigil.pulse, context.spec.stall_timeout_seconds
+        beat, stall = context.ranks.heartbeat.beat, context.spec.stall_timeout_seconds
         patience = stall * SHARE_OF_STALL_TIMEOUT
         if term.phase:
             return self._trained(context.model_of(term.phase))
@@ -69,10 +69,10 @@ class Rewards:
                 return self._trained(folder)
             return self._by_shares(_classifier_reward(context, folder, term, field), term)
         if term.url:
-            return self._by_shares(Service(term, field, patience, pulse), term)
+            return self._by_shares(Service(term, field, patience, beat), term)
         code = match_reward(term.match) if term.match else self._function(index, term)
         search_seconds = (stall - patience) / 2
-        return self._by_shares(guarded(code, term.name, term.timeout_seconds or patience, search_seconds, pulse), term)
+        return self._by_shares(guarded(code, term.name, term.timeout_seconds or patience, search_seconds, beat), term)
 
     def _function(self, index: int, term: RewardTerm) -> Reward:
         field = function_digest_name(index, self._section)
@@ -85,7 +85,7 @@ class Rewards:
         def attempt(share: Sequence[Completion]) -> Sequence[Any]:
             try:
                 return _checked(reward, term.name, share)
-            except (PhaseError, Abandoned) as failure:
+            except (PhaseError, Cancelled) as failure:
                 return [failure] * len(share)
 
         def score(completions: Sequence[Completion]) -> list[Any]:
@@ -103,7 +103,7 @@ def _checked(reward: Reward, name: str, completions: Sequence[Completion]) -> li
 
 def _classifier_reward(context: Context, folder: Path, term: RewardTerm, field: str) -> Reward:
     classifier = Classifier(folder, term, field, context.placement.dtype, context.compute.micro_batch_tokens)
-    score, device = partial(classifier.score, pulse=context.ranks.vigil.pulse), context.ranks.device
+    score, device = partial(classifier.score, beat=context.ranks.heartbeat.beat), context.ranks.device
     if "frozen" not in context.compute.offload:
         classifier.model.to(device)
         return score

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.context import Context
-from rlhf_trainer.data.chat_tokenizer import Codec
+from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.engine.learner import Learner
 from rlhf_trainer.models.networks import Policy
 from rlhf_trainer.rollout.engine import RolloutEngine
@@ -15,7 +15,7 @@ from rlhf_trainer.schedule import Stream, random_stream
 
 
 class Sampler:
-    def __init__(self, model: Any, codec: Codec, context: Context) -> None:
+    def __init__(self, model: Any, codec: ChatTokenizer, context: Context) -> None:
         self._engine = RolloutEngine(model, codec.stop_tokens, context.compute.micro_batch_tokens)
         self._spec, self._ranks = context.spec, context.ranks
 
@@ -28,7 +28,7 @@ class Sampler:
         def sample_share(indices: Sequence[int]) -> list[list[int]]:
             draws = [random_stream(seed, stream, step, first_index + index).random(limit) for index in indices]
             share = [prompts[index] for index in indices]
-            sampled = self._engine.sample(share, np.stack(draws), temperature, self._ranks.vigil.pulse)
+            sampled = self._engine.sample(share, np.stack(draws), temperature, self._ranks.heartbeat.beat)
             return [response.tokens for response in sampled]
 
         responses = self._ranks.map_shares(sample_share, range(len(prompts)))
@@ -37,7 +37,7 @@ class Sampler:
 
 
 class Actor(Learner):
-    def __init__(self, policy: Policy, codec: Codec, context: Context) -> None:
+    def __init__(self, policy: Policy, codec: ChatTokenizer, context: Context) -> None:
         self.policy = policy.to(context.ranks.device)
         self._sampler = Sampler(policy.unhooked_model(), codec, context)
         super().__init__(policy, context.placement, context.settings)

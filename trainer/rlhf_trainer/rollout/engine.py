@@ -1,5 +1,6 @@
 """Prompts to responses, from the very weights that are being trained."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,9 @@ from rlhf_trainer.models.attention import IMPLEMENTATION
 from rlhf_trainer.rollout.cache import count_slots, free_bytes
 from rlhf_trainer.rollout.decoders import CachedDecoder, Decoder, PlainDecoder
 from rlhf_trainer.rollout.graphs import Capture, CudaGraph, Work, without_capture
+
+logger = logging.getLogger(__name__)
+
 
 # Waiting prompts join once this share of the slots is free: reading a few costs a pass as reading many does.
 JOINING_SHARE = 1 / 8
@@ -113,7 +117,7 @@ class RolloutEngine:
 
     def _stop_capturing(self, problem: str) -> None:
         self._capture = None
-        print(f"WARNING: CUDA graphs are off, so sampling is slower: {problem}")
+        logger.warning(f"CUDA graphs are off, so sampling is slower: {problem}")
 
     def _rehearse(self, capture: Capture) -> Tensor:  # [rows of all passes, vocabulary] probabilities
         """Uses each of two graphs on other tokens and positions than it was captured with."""

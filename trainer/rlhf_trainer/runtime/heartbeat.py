@@ -15,11 +15,11 @@ PULSE_SECONDS = 0.2
 _STOP_KEY = "rlhf/stop"
 
 
-class Abandoned(Exception):
+class Cancelled(Exception):
     """Raised on every rank when a rollout or an evaluation was cut short by a request to stop."""
 
 
-class Vigil:
+class Heartbeat:
     """Without a scratch folder it is inert, and stops only when told to in code."""
 
     def __init__(self, scratch: Scratch | None = None) -> None:
@@ -43,12 +43,18 @@ class Vigil:
         if self._scratch:
             self._scratch.training.touch()
 
-    def pulse(self) -> bool:
+    def beat(self) -> bool:
         """Call from the working thread, often. Returns whether to go on."""
         if self._scratch and (now := time.monotonic()) > self._pulsed_at + PULSE_SECONDS:
             self._pulsed_at = now
             self._scratch.own_pulse.touch()
         return not self.stop_requested
+
+    pulse = beat  # the released name
+
+    def __init_subclass__(cls) -> None:
+        if "pulse" in vars(cls):  # a subclass that overrides the released name
+            cls.beat = cls.pulse  # type: ignore[method-assign]
 
     def _listen(self, scratch: Scratch, store: Any) -> None:
         with suppress(RuntimeError):  # the store has gone with node 0, and the next collective will say so
@@ -69,3 +75,9 @@ def end_with(launcher: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+Vigil = Heartbeat  # the released name
+
+
+Abandoned = Cancelled  # the released name

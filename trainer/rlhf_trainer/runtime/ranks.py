@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlhf_trainer.runtime.heartbeat import Abandoned, Vigil
+from rlhf_api.renames import renamed_keywords
+from rlhf_trainer.runtime.heartbeat import Cancelled, Heartbeat
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,7 +19,12 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
-    vigil: Vigil
+    heartbeat: Heartbeat
+
+    @property
+    def vigil(self) -> Heartbeat:
+        """The released name of `heartbeat`."""
+        return self.heartbeat
 
     @property
     def is_leader(self) -> bool:
@@ -49,8 +55,11 @@ class Ranks:
         return self.merge(dict(enumerate(function(items[start:end]) if end > start else (), start)))
 
     def abandon_if_stopping(self) -> None:
-        if any(self.gather(self.vigil.stop_requested)):
-            raise Abandoned
+        if any(self.gather(self.heartbeat.stop_requested)):
+            raise Cancelled
 
     def barrier(self) -> None:
         self.gather(None)
+
+
+Ranks.__init__ = renamed_keywords(vigil="heartbeat")(Ranks.__init__)  # type: ignore[method-assign]

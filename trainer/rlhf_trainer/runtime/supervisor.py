@@ -1,5 +1,6 @@
 """The launcher's watch over its ranks: stop signals, the grace period, and the hang watchdog."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -9,6 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rlhf_trainer.runtime.scratch import Scratch
+
+logger = logging.getLogger(__name__)
+
 
 POLL_SECONDS = 0.1
 NOTE_SECONDS = 2.0
@@ -62,7 +66,7 @@ class Supervisor:
                 out_of_grace = now > self._signalled_at[0] + self._grace_seconds
                 if out_of_grace or not scratch.training.exists():
                     return Ending(-signal.SIGKILL, interrupted=True, out_of_grace=out_of_grace)
-            # Until a rank has a pulse, the gang is still meeting.
+            # Until a rank has a beat, the gang is still meeting.
             if (latest := scratch.pulses()) != pulses or not latest:
                 pulses, progressed_at = latest, now
             elif now > progressed_at + self._stall_seconds and not self._signalled_at:
@@ -77,7 +81,7 @@ class Supervisor:
 
 def _print_stacks(scratch: Scratch) -> None:
     for process in scratch.pulses():
-        print(f"No progress. The stack of process {process}, rank {scratch.rank_of(process)}:", flush=True)
+        logger.info(f"No progress. The stack of process {process}, rank {scratch.rank_of(process)}:")
         with suppress(ProcessLookupError):
             os.kill(process, signal.SIGUSR1)
         time.sleep(STACK_DUMP_SECONDS)  # one at a time, or their lines would mix

@@ -1,6 +1,7 @@
 """Where metrics go: metrics.jsonl, TensorBoard, Weights & Biases, the log, and the progress that rank 0 shows."""
 
 import json
+import logging
 import math
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +15,8 @@ from rlhf_trainer.checkpoints.state import PlainState
 from rlhf_trainer.storage.fence import Fence
 from rlhf_trainer.telemetry.prometheus import serve
 from rlhf_trainer.telemetry.wandb import tracking
+
+logger = logging.getLogger(__name__)
 
 
 class Telemetry(PlainState):
@@ -68,7 +71,7 @@ class Telemetry(PlainState):
         if self._fence:
             self._fence.check()
             figures = " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
-            print(f"{self._request.phase} step {step}/{self._progress.total_steps} {figures}", flush=True)
+            logger.info(f"{self._request.phase} step {step}/{self._progress.total_steps} {figures}")
         self._write(**entry)
         self._show()
 
@@ -78,7 +81,7 @@ class Telemetry(PlainState):
                 update={"metrics": self.latest | {"checkpoint_seconds": seconds}}
             )
             if self._fence:
-                print(f"Saved the checkpoint of step {step} in {seconds:.2f} s.", flush=True)
+                logger.info(f"Saved the checkpoint of step {step} in {seconds:.2f} s.")
 
     def _show(self) -> None:
         if self._fence and self._progress_file:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,9 @@ from rlhf_api.metrics import tensorboard_tag
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import Spec
+
+logger = logging.getLogger(__name__)
+
 
 Log = Callable[[int, dict[str, float]], None]
 
@@ -75,4 +79,4 @@ def _only_warning() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        print(f"WARNING: Weights & Biases failed, and training goes on without it: {error}")
+        logger.warning(f"Weights & Biases failed, and training goes on without it: {error}")
