@@ -21,11 +21,14 @@ class Completion:
     text: str
     ended: bool
     columns: dict[str, Any]
+    group: int | None = None  # shared by the responses to one prompt; None puts the response in a group of its own
 
     @classmethod
-    def of(cls, exchange: Exchange, note: dict[str, Any], codec: ChatTokenizer) -> "Completion":
+    def of(
+        cls, exchange: Exchange, note: dict[str, Any], codec: ChatTokenizer, group: int | None = None
+    ) -> "Completion":
         response = exchange.response
-        return cls(exchange, from_note(note), codec.decode(response), codec.has_ended(response), note["columns"])
+        return cls(exchange, from_note(note), codec.decode(response), codec.has_ended(response), note["columns"], group)
 
     def describe(self) -> str:
         return f"the response {self.text!r:.400} to the prompt {shown(self.prompt)!r:.400}"
