@@ -1,4 +1,4 @@
-"""From a manifest to a checked job, with the same messages on a laptop and on a cluster."""
+"""Reads and validates a manifest. The CLI and the operator share this code, so both give the same messages."""
 
 import difflib
 import json
@@ -9,20 +9,22 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlhf_api.conflicts import find_conflicts
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.spec import API_VERSION, KIND, MAX_NAME_LENGTH, NAME_PATTERN, NAME_RULE, Job, Spec
+from rlhf_api.yaml_limits import load_documents
 
-# The spec travels to the pods in an annotation, and those hold 256 KiB in all.
+# The spec reaches the pods in an annotation, and Kubernetes allows 256 KiB for all of a pod's annotations.
 MAX_MANIFEST_BYTES = 128 * 1024
+MAX_SPEC_TEXT_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 MAX_PROBLEMS_SHOWN = 10
 
 _TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+_ADVANTAGE_METHODS = ("grpo", "rloo")
 _PATTERN_RULES = {
     **dict.fromkeys(
         ("queue", "claimName", "storageClassName", "configMap"),
@@ -40,7 +42,7 @@ _PATTERN_RULES = {
 
 
 def load_job(path: Path) -> Job:
-    """The one RLHFJob in a YAML file, which may hold other objects too."""
+    """Returns the one RLHFJob in a YAML file, validated. Other objects in the file are skipped."""
     try:
         jobs = [item for item in _read_documents(path) if isinstance(item, dict) and item.get("kind") == KIND]
         if len(jobs) != 1:
@@ -90,10 +92,7 @@ def _read_documents(path: Path) -> list[Any]:
             content = file.read(MAX_MANIFEST_BYTES + 1)
         if len(content) > MAX_MANIFEST_BYTES:
             raise InvalidSpec(f"a manifest may be at most {MAX_MANIFEST_BYTES // 1024} KiB")
-        yaml = YAML(typ="safe", pure=True)
-        # kubectl keeps `revision: 2026-01-31` as text.
-        yaml.constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-        return list(yaml.load_all(content))
+        return load_documents(content)
     except OSError as error:
         raise InvalidSpec(f"cannot be read: {error.strerror}") from None
     except MarkedYAMLError as error:
@@ -102,24 +101,30 @@ def _read_documents(path: Path) -> list[Any]:
         raise InvalidSpec(f"not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InvalidSpec(f"nested more than {MAX_DEPTH} deep") from None
+    except (LookupError, TypeError, AssertionError) as error:  # how ruamel.yaml fails on, say, `!!bool maybe`
+        raise InvalidSpec(f"not valid YAML: a !!tag or %directive does not fit its value ({error!r:.80})") from None
 
 
 def _check_size(manifest: Mapping[str, Any]) -> None:
-    # Aliases let a small file describe a huge or endless tree.
     pending: list[tuple[Any, int]] = [(manifest.get("spec"), 1)]
+    text_bytes = 0
     for _ in range(MAX_VALUES):
         if not pending:
             return
         value, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise InvalidSpec(f"spec: nested more than {MAX_DEPTH} deep")
+        texts = value.keys() if isinstance(value, Mapping) else [value]
+        text_bytes += sum(len(text.encode(errors="replace")) for text in texts if isinstance(text, str))
+        if text_bytes > MAX_SPEC_TEXT_BYTES:
+            raise InvalidSpec(f"spec: holds more than {MAX_SPEC_TEXT_BYTES // 1024} KiB of text, aliases written out")
         if isinstance(value, Mapping | list):
             pending += ((child, depth + 1) for child in (value.values() if isinstance(value, Mapping) else value))
     raise InvalidSpec(f"spec: holds more than {MAX_VALUES} values")
 
 
 def _json_problems(fields: Any) -> list[str]:
-    # Free-form mappings such as podTemplate take anything that YAML can say, but the spec travels as JSON.
+    # Free-form mappings such as podTemplate accept any YAML value, but the spec is sent to the trainer as JSON.
     try:
         json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError) as error:
@@ -130,6 +135,11 @@ def _json_problems(fields: Any) -> list[str]:
 def _describe(error: ErrorDetails) -> str:
     location, kind = error["loc"], error["type"]
     field = "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    if method := _method_written_as_phase(error):
+        return (
+            f"{field}: {method} is not a phase of its own. List ppo in spec.phases, and set "
+            f"`ppo: {{advantage: {method}, samplesPerPrompt: 8}}`."
+        )
     if kind == "extra_forbidden":
         return f"{field}: {_unknown_field(str(location[-1]), _fields_at(location[:-1]))}"
     if kind == "missing":
@@ -147,6 +157,13 @@ def _describe(error: ErrorDetails) -> str:
     if location[-1:] == ("tokenEnv",):
         return f"{field}: {rule}"
     return f"{field}: {rule}; found {error['input']!r:.60}"
+
+
+def _method_written_as_phase(error: ErrorDetails) -> str | None:
+    """Recognises `phases: [grpo]` and a `spec.grpo` section, which is how a user of TRL would first write GRPO."""
+    section = error["loc"][0] if error["loc"] else None
+    name = error["input"] if section == "phases" else section
+    return name.lower() if isinstance(name, str) and name.lower() in _ADVANTAGE_METHODS else None
 
 
 def _unknown_field(name: str, known: Sequence[str]) -> str:

@@ -52,12 +52,15 @@ class Setup:
 
 @dataclass(frozen=True)
 class Estimate:
-    """In bytes. `working` is the largest of what sampling, a pass, and the optimiser's step each hold for a while."""
+    """The memory of one rank's device, in bytes."""
 
     on_gpu: bool
     weights: float
     optimizer: float
     working: float
+    """The peak of temporary memory: the largest of generation, a forward and backward pass, and an optimiser step."""
+    gradients: float = 0
+    """The gradients that this rank keeps. They are counted within `working`."""
 
     @property
     def total(self) -> float:
@@ -83,12 +86,12 @@ def estimate(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup) -> 
     # Float32 weights and Adam's two moments; and while it steps, one learner's gradient in float32.
     own = 0.0 if "optimizer" in setup.offload else setup.share(1)
     optimizer = trained * own * (8 if (size, setup.stage) == (4, 0) else 12)
-    gradients = trained * size * setup.share(2) + min(trained, BUCKET_ELEMENTS[setup.on_gpu]) * size
-    stepping = gradients + max(counts) * 4 * own
-    passing = gradients + _pass_bytes(spec, phase, findings, learners, setup)
+    gradients, bucket = trained * size * setup.share(2), min(trained, BUCKET_ELEMENTS[setup.on_gpu]) * size
+    stepping = gradients + bucket + max(counts) * 4 * own
+    passing = gradients + bucket + _pass_bytes(spec, phase, findings, learners, setup)
     # Under ZeRO-3 a model is still whole while it is loaded, and the policy while it samples.
     gathered = learners[0].parameters * size if setup.stage == 3 else 0
-    return Estimate(setup.on_gpu, weights, optimizer, max(stepping, passing, sampling + gathered))
+    return Estimate(setup.on_gpu, weights, optimizer, max(stepping, passing, sampling + gathered), gradients)
 
 
 def smallest_change(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup, device_bytes: float) -> list[str]:

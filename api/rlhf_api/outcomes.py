@@ -1,10 +1,11 @@
 """How an attempt at a phase can end, and the message in which the trainer says so."""
 
 import math
+from collections.abc import Mapping
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import field_validator
+from pydantic import FiniteFloat, field_serializer, field_validator
 
 from rlhf_api.base import PhaseName, Record
 
@@ -95,7 +96,7 @@ class Report(Record):
     steps: int = 0
     """The steps that are safe: all of them once the phase has ended for good, else those of its newest checkpoint."""
     metrics: dict[str, float] = {}
-    seconds: float = 0
+    seconds: FiniteFloat = 0
     """In a result: how long the attempt that ended the phase took, loading and saving included."""
     digests: dict[str, str] = {}
     """From prepare: a digest of each input, which `phase_keys` needs."""
@@ -108,11 +109,28 @@ class Report(Record):
         # A message may quote a broken row or file name, and must still be written.
         return message.encode(errors="backslashreplace").decode()
 
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _without_nulls(cls, metrics: Any) -> Any:
+        # A result.json of format 1 may hold null for a metric that was not finite.
+        if not isinstance(metrics, dict):
+            return metrics
+        return {name: value for name, value in metrics.items() if value is not None}
+
     @field_validator("metrics")
     @classmethod
     def _only_finite(cls, metrics: dict[str, float]) -> dict[str, float]:
-        # JSON has no NaN, and a diverged phase's report must still be read.
+        # JSON has no NaN, and a diverged phase's report must still be readable.
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    @field_serializer("metrics")
+    def _write_only_finite(self, metrics: dict[str, float]) -> dict[str, float]:
+        # The model is frozen, but the dict can be changed after validation.
+        return self._only_finite(metrics)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Returns a changed copy. Unlike pydantic's, it validates the changes, so every Report can be read back."""
+        return self.model_validate({**dict(super().model_copy(deep=deep)), **(update or {})})
 
     def termination_message(self) -> str:
         """JSON that fits a termination message. Metrics, then the end of the message, give way to the rest."""

@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,13 +22,24 @@ RENDEZVOUS_PORT = 29500
 
 
 def write_atomically(path: Path, text: str | Iterable[str]) -> None:
-    """Readers, on this node or another, see the whole file or none of it."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with partial.open("w", encoding="utf-8") as file:
+    """Writes a file so that a reader, on this node or another, sees either all of the new text or none of it."""
+    with _replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines([text] if isinstance(text, str) else text)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, and renames it to `path` afterwards. After a failure, the temporary file is removed."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield partial
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):  # the first error is the one to report
+            partial.unlink()
+        raise
 
 
 @dataclass(frozen=True)
@@ -116,10 +128,9 @@ class RunFolder:
         return self.path / "report.html"
 
     def point_at(self, phase: PhaseName, key: str) -> None:
-        """Moves the link that shows people a phase's current folder."""
-        partial = self.path / f".{phase}.{uuid.uuid4().hex}"
-        partial.symlink_to(self.phase(phase, key).path.name)
-        partial.replace(self.path / phase)
+        """Points the phase's symlink at its current folder, such as `ppo -> ppo-<key>`."""
+        with _replacing(self.path / phase) as partial:
+            partial.symlink_to(self.phase(phase, key).path.name)
 
 
 class Sample(Record):
@@ -178,9 +189,13 @@ class PhaseRequest(Record):
     def prepared(self) -> PhaseFolder:
         return self.run.phase("prepare", prepare_key(self.spec, self.stamps))
 
+    def key_of(self, phase: PhaseName) -> str:
+        """Returns the cache key of any of this job's phases after prepare."""
+        return phase_keys(self.spec, self.digests)[phase]
+
     def folder_of(self, phase: PhaseName) -> PhaseFolder:
-        """Of any phase of this job after prepare."""
-        return self.run.phase(phase, phase_keys(self.spec, self.digests)[phase])
+        """Returns the folder of any of this job's phases after prepare."""
+        return self.run.phase(phase, self.key_of(phase))
 
     def report(self, outcome: Outcome, message: str = "") -> Report:
         return Report(phase=self.phase, key=self.key, outcome=outcome, message=message)

@@ -1,5 +1,6 @@
 """The RLHFJob as users write it."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Self, TypeGuard, get_args
 
 from pydantic import Field, field_validator, model_validator
@@ -42,6 +43,15 @@ STORAGE_REQUIRED = (
 def runs_as_gang(phase: str) -> TypeGuard[GangPhase]:
     """The others, prepare and export, run in one pod without GPUs."""
     return phase in GANG_PHASES
+
+
+def final_phase_of(phases: Collection[str]) -> TrainingPhase | None:
+    """Returns the phase whose model is the result of a job with these phases, or None if none of them trains.
+
+    That is the last phase that trains the policy. The reward model is the result only if no phase trains a policy.
+    """
+    by_precedence: tuple[TrainingPhase, ...] = ("ppo", "dpo", "sft", "reward")
+    return next((phase for phase in by_precedence if phase in phases), None)
 
 
 class Spec(Settings):
@@ -136,8 +146,10 @@ class Spec(Settings):
 
     @property
     def final_phase(self) -> TrainingPhase:
-        """The one whose model is the job's result."""
-        return (self.policy_phases or self.trained)[-1]
+        """The phase whose model is the job's result."""
+        final = final_phase_of(self.phases)
+        assert final is not None, "find_conflicts refuses a spec that trains nothing"
+        return final
 
     @property
     def judges_section(self) -> RewardSection:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,18 +10,19 @@ from pydantic import ValidationError
 
 from rlhf_api.gates import failed_gate, gates
 from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.outputs import finished_result, require_earlier_models
 from rlhf_api.pipeline import phase_keys, prepare_key
 from rlhf_api.runs import PhaseFolder, PhaseRequest, RunFolder
-from rlhf_api.spec import TRAINING_PHASES, Job
+from rlhf_api.spec import TRAINING_PHASES, Job, runs_as_gang
 from rlhf_cli.environment import cluster_only_notes, job_variables
 from rlhf_cli.errors import BAD_INPUT, CommandError
-from rlhf_cli.launcher import launch, require_trainer
+from rlhf_cli.launcher import importing_once, launch, require_trainer
 from rlhf_cli.lock import Intent, announce, lock_run_folder
 from rlhf_cli.log import LOG_NAME
 from rlhf_cli.reuse import wait_for_source
 from rlhf_cli.stamps import stamp_inputs
 from rlhf_cli.summary import print_summary
-from rlhf_cli.terminal import warn
+from rlhf_cli.terminal import inform, warn
 from rlhf_report.page import update_report
 
 _KEPT = (Outcome.SUCCEEDED, Outcome.DIVERGED)
@@ -28,13 +30,13 @@ _KEPT = (Outcome.SUCCEEDED, Outcome.DIVERGED)
 
 def run_job(job: Job, base_folder: Path, output: Path, processes: int | None) -> None:
     first, run, variables = _begin(job, base_folder, output, processes)
-    with lock_run_folder(run) as lock:
+    with lock_run_folder(run) as lock, importing_once(job.spec, variables) as variables:
         reports = list(_run_phases(first, run, variables, lock))
         last = reports[-1]
         # Also where no trainer ran: a gate may have moved.
         update_report(first.model_copy(update={"digests": reports[0].digests}), last, warn)
     if last.outcome in _KEPT or last.phase == "export":
-        print_summary(run, [report for report in reports if report.outcome in _KEPT])
+        print_summary(run, [report for report in reports if report.outcome in _KEPT], job.spec.final_phase)
     if last.outcome is not Outcome.SUCCEEDED:
         raise _failure(last, run.phase(last.phase, last.key))
     if why := failed_gate(gates(job.spec), last.phase, last.metrics):
@@ -90,13 +92,17 @@ def _run_phases(first: PhaseRequest, run: RunFolder, variables: Mapping[str, str
 
 def _run_phase(request: PhaseRequest, run: RunFolder, variables: Mapping[str, str], lock: int) -> Report:
     phase = request.phase
-    if result := _read_result(run.phase(phase, request.key)):
+    with _naming_a_damaged_result(run.phase(phase, request.key)):
+        result = finished_result(request)
+    if result:
         run.point_at(phase, request.key)
-        warn(f"{phase:8} already {'done' if result.outcome is Outcome.SUCCEEDED else 'diverged'}")
+        inform(f"{phase:8} already {'done' if result.outcome is Outcome.SUCCEEDED else 'diverged'}")
         return result
     taken = wait_for_source(request)
-    if not taken and (steps := request.folder.checkpoint_steps()):
-        warn(f"{phase:8} resuming from the checkpoint at step {steps[0]}")
+    if not taken:
+        require_earlier_models(request)
+        if steps := request.folder.checkpoint_steps():
+            inform(f"{phase:8} resuming from the checkpoint at step {steps[0]}")
     started = time.monotonic()
     ending = launch(request, variables, lock)
     if ending.stopped_by:
@@ -106,9 +112,10 @@ def _run_phase(request: PhaseRequest, run: RunFolder, variables: Mapping[str, st
         )
     if ending.report.outcome is Outcome.SUCCEEDED:
         duration = timedelta(seconds=round(time.monotonic() - started))
-        warn(f"{phase:8} taken from {request.spec.reuse_from}" if taken else f"{phase:8} done in {duration}")
-    # A report is cut to the size of a termination message; the result is whole.
-    return _read_result(request.folder) or ending.report
+        inform(f"{phase:8} taken from {request.spec.reuse_from}" if taken else f"{phase:8} done in {duration}")
+    # The launcher's report is cut to fit a termination message, so prefer result.json, which is complete.
+    with _naming_a_damaged_result(request.folder):
+        return request.folder.read_result() or ending.report
 
 
 def _where_stopped(report: Report) -> str:
@@ -120,9 +127,10 @@ def _where_stopped(report: Report) -> str:
     return f"during {report.phase}, {saved}"
 
 
-def _read_result(folder: PhaseFolder) -> Report | None:
+@contextmanager
+def _naming_a_damaged_result(folder: PhaseFolder) -> Iterator[None]:
     try:
-        return folder.read_result()
+        yield
     except ValidationError:
         raise CommandError(
             f"{folder.result} is damaged or from a newer version. Remove {folder.path} to run that phase again."
@@ -131,8 +139,15 @@ def _read_result(folder: PhaseFolder) -> Report | None:
 
 def _failure(report: Report, folder: PhaseFolder) -> CommandError:
     message = f"{report.outcome}: {report.message}"
-    if report.outcome.exit_code != BAD_INPUT:
+    # A reward that raises ends the phase as InvalidData, also for a passing cause such as a lost connection.
+    may_be_temporary = report.outcome is Outcome.INVALID_DATA and runs_as_gang(report.phase)
+    if report.outcome.exit_code != BAD_INPUT or may_be_temporary:
         message += f"\nThe log of {report.phase} is {folder.path / LOG_NAME}"
     if report.outcome.retryable and report.steps:
         message += f"\nRun the same command to go on from the checkpoint at step {report.steps}."
+    elif may_be_temporary and (step := max(folder.checkpoint_steps(), default=0)):
+        message += (
+            f"\nIf the cause was temporary, run the same command to go on from the checkpoint at step {step}. "
+            f"After an edit of a reward function, {report.phase} starts again from step 0."
+        )
     return CommandError(message, report.outcome.exit_code)

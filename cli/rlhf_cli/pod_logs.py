@@ -4,7 +4,7 @@ import time
 
 from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import POLL_SECONDS, Kubectl
-from rlhf_cli.terminal import printable, warn
+from rlhf_cli.terminal import inform, printable
 from rlhf_operator import names
 
 
@@ -47,7 +47,7 @@ def _started_gangs(kubectl: Kubectl, selector: str, whole: bool) -> dict[str, se
 
 
 def _print_gang(kubectl: Kubectl, selector: str, gang: str, size: int, follow: bool) -> None:
-    warn(f"Job {gang}:")
+    inform(f"Job {gang}:")
     options = [f"--container={names.CONTAINER}", "--tail=-1", "--ignore-errors", f"--max-log-requests={size + 1}"]
     options += [f"--prefix={size > 1}".lower(), f"--follow={follow}".lower()]
     with kubectl.streaming("logs", f"--selector={selector},{names.KUBERNETES_JOB_LABEL}={gang}", *options) as process:

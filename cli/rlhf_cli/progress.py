@@ -8,7 +8,7 @@ from rich import progress as bars
 
 from rlhf_api.metrics import Progress
 from rlhf_api.spec import PhaseName
-from rlhf_cli.terminal import console, warn
+from rlhf_cli.terminal import console, inform
 
 Show = Callable[[Progress], None]
 
@@ -51,9 +51,9 @@ def _as_lines(phase: PhaseName) -> Iterator[Show]:
         nonlocal shown_step, due
         if progress.step > shown_step and (time.monotonic() >= due or progress.step == progress.total_steps):
             shown_step, due = progress.step, time.monotonic() + _SECONDS_BETWEEN_LINES
-            warn(f"{phase:8} {_state(progress)}")
+            inform(f"{phase:8} {_state(progress)}")
 
-    warn(f"{phase:8} started")
+    inform(f"{phase:8} started")
     yield show
 
 

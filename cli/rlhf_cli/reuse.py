@@ -4,12 +4,12 @@ import time
 
 from pydantic import ValidationError
 
-from rlhf_api.outcomes import Outcome
+from rlhf_api.outputs import can_be_reused
+from rlhf_api.reuse import goes_first
 from rlhf_api.runs import PhaseRequest, RunFolder
 from rlhf_api.spec import runs_as_gang
 from rlhf_cli.lock import read_intent
-from rlhf_cli.terminal import warn
-from rlhf_operator.plan.reuse import goes_first
+from rlhf_cli.terminal import inform
 
 _POLL_SECONDS = 0.5
 
@@ -20,14 +20,14 @@ def wait_for_source(request: PhaseRequest) -> bool:
         return False
     source = RunFolder(request.runs_root / request.spec.reuse_from)
     if source_is_to_finish(request, source):
-        warn(f"{request.phase:8} waiting for {request.spec.reuse_from}")
+        inform(f"{request.phase:8} waiting for {request.spec.reuse_from}")
         while source_is_to_finish(request, source):
             time.sleep(_POLL_SECONDS)
+    folder = source.phase(request.phase, request.key)
     try:
-        result = source.phase(request.phase, request.key).read_result()
+        return can_be_reused(folder, folder.read_result())
     except ValidationError:
         return False
-    return result is not None and result.outcome is Outcome.SUCCEEDED
 
 
 def source_is_to_finish(request: PhaseRequest, source: RunFolder) -> bool:

@@ -10,7 +10,7 @@ from rich.live import Live
 
 from rlhf_api.outcomes import Outcome
 from rlhf_api.runs import WORKSPACE
-from rlhf_api.spec import TRAINING_PHASES
+from rlhf_api.spec import final_phase_of
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import POLL_SECONDS, Kubectl, StoredJob
@@ -55,8 +55,8 @@ def describe(job: StoredJob, now: datetime) -> str:
     if status.phases:
         lines += ["", *aligned([_HEADINGS, *(_row(entry, now) for entry in status.phases)])]
     outputs = {entry.name: entry.output for entry in status.phases if entry.state is PhaseState.SUCCEEDED}
-    output = next(filter(None, map(outputs.get, reversed(TRAINING_PHASES))), None)
-    if status.phase == "Succeeded" and output:
+    final = final_phase_of(outputs)
+    if status.phase == "Succeeded" and final and (output := outputs[final]):
         folder = PurePosixPath(output).relative_to(WORKSPACE)
         wanted = {"model": folder / "model"} | (
             {"report": folder.parent / "report.html"} if "evaluate" in outputs else {}

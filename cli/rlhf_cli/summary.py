@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.outputs import holds_model
 from rlhf_api.runs import PhaseFolder, RunFolder, Sample
-from rlhf_api.spec import TRAINING_PHASES, PhaseName
+from rlhf_api.spec import TRAINING_PHASES, PhaseName, TrainingPhase, final_phase_of
 from rlhf_api.verdict import Verdict
 from rlhf_cli.terminal import console, printable, say, say_section
 
@@ -27,8 +28,11 @@ _FIGURES: dict[PhaseName, list[tuple[str, str, str]]] = {
 }
 
 
-def print_summary(run: RunFolder, reports: Sequence[Report]) -> None:
-    """`reports` starts with prepare's, and only the last may have diverged."""
+def print_summary(run: RunFolder, reports: Sequence[Report], final_phase: TrainingPhase | None = None) -> None:
+    """Prints the summary. `reports` starts with prepare's report, and only the last one may have diverged.
+
+    `final_phase` is spec.final_phase, which a run that stopped early has not reached. The default assumes it has.
+    """
     prepared, by_phase = reports[0], {report.phase: report for report in reports}
     trained = [report for report in reports if report.phase in TRAINING_PHASES]
     _print_answers(_answers_by_stage(run, trained))
@@ -39,7 +43,7 @@ def print_summary(run: RunFolder, reports: Sequence[Report]) -> None:
         paragraphs = (textwrap.wrap(text, width) for text in (verdict.detail, *verdict.cautions))
         say_section(f"Verdict: {verdict.headline}", chain.from_iterable(paragraphs))
     exported = [by_phase["export"].message] if "export" in by_phase else []
-    say_section("Results", [*_result_lines(run, trained), *exported])
+    say_section("Results", [*_result_lines(run, trained, final_phase or final_phase_of(by_phase)), *exported])
 
 
 def _data_lines(prepared: Report, folder: PhaseFolder) -> Iterator[str]:
@@ -72,16 +76,22 @@ def _figures_line(report: Report) -> str:
     return f"{report.phase:8}{', '.join(changes) or 'nothing was held out'} ({steps})"
 
 
-def _result_lines(run: RunFolder, trained: Sequence[Report]) -> Iterator[str]:
-    saved = {report.phase: report for report in trained if run.phase(report.phase, report.key).model.is_dir()}
-    if policy := saved.get("ppo") or saved.get("dpo") or saved.get("sft"):
-        folder = PhaseFolder(run.path / policy.phase)
-        remark = " (the best from before it diverged)" if policy.outcome is Outcome.DIVERGED else ""
-        yield f"Model         {folder.model}{remark}"
-        if folder.ema_model.is_dir():
+def _result_lines(run: RunFolder, trained: Sequence[Report], final_phase: TrainingPhase | None) -> Iterator[str]:
+    saved = {report.phase: report for report in trained if holds_model(run.phase(report.phase, report.key).model)}
+    if (latest := final_phase_of(saved)) and latest != "reward":
+        folder = PhaseFolder(run.path / latest)
+        remark = " (the best from before it diverged)" if saved[latest].outcome is Outcome.DIVERGED else ""
+        if latest == final_phase:
+            yield f"Model         {folder.model}{remark}"
+        else:
+            yield f"Model so far  {folder.model} (the job's result would come from {final_phase})"
+        if holds_model(folder.ema_model):
             yield f"EMA model     {folder.ema_model}"
     if "reward" in saved:
         yield f"Reward model  {PhaseFolder(run.path / 'reward').model}"
+    for report in trained:
+        if report.outcome is Outcome.SUCCEEDED and report.phase not in saved:
+            yield f"Deleted       {PhaseFolder(run.path / report.phase).model}"
     if run.report.exists():
         yield f"Report        {run.report}"
     yield f"Curves        metrics.jsonl and tensorboard/ in each phase's folder under {run.path}"

@@ -37,5 +37,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def warn(text: str) -> None:
+def inform(text: str) -> None:
+    """Prints progress, such as "sft started". It goes to standard error, so standard output holds only results."""
     console(stderr=True).print(printable(text), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    """Prints a warning or an error to standard error."""
+    inform(text)

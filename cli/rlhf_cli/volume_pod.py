@@ -11,7 +11,7 @@ from rlhf_api.runs import WORKSPACE
 from rlhf_api.spec import API_VERSION, KIND
 from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import Kubectl, StoredJob
-from rlhf_cli.terminal import warn
+from rlhf_cli.terminal import inform
 from rlhf_operator import names
 from rlhf_operator.manifests.pod import CONFINED_CONTAINER, confined_pod
 from rlhf_operator.observe.pod_state import read_pod
@@ -98,6 +98,6 @@ def _await_start(kubectl: Kubectl, name: str) -> None:
             cause = pod.exit.reason if pod.exit else f"it was given {START_SECONDS} s"
             raise CommandError(f"The pod {name}, which mounts the volume, did not start: {cause}")
         if pod.waiting_for and pod.waiting_for != told:
-            warn(f"Waiting for the pod {name}: {pod.waiting_for.message}")
+            inform(f"Waiting for the pod {name}: {pod.waiting_for.message}")
         told = pod.waiting_for
         time.sleep(0.5)

@@ -9,6 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlhf_api.outcomes import Report
+from rlhf_api.outputs import in_the_past
 from rlhf_api.runs import PhaseRequest, RunFolder, write_atomically
 from rlhf_api.verdict import wilson_interval
 from rlhf_report import charts
@@ -45,6 +46,7 @@ def write_report(run: RunFolder, target: Path) -> None:
         "duration": lambda seconds: str(timedelta(seconds=round(seconds))),
         "start": lambda text: text if len(text) <= MAX_CHARACTERS else f"{text[:MAX_CHARACTERS]} …",
         "end": lambda text: text if len(text) <= MAX_CHARACTERS else f"… {text[-MAX_CHARACTERS:]}",
+        "in_the_past": in_the_past,
         "json": lambda value: json.dumps(value, ensure_ascii=False),
     }
     page = environment.get_template("report.html").render(

@@ -1,13 +1,12 @@
 """Every manifest that the repository shows is valid."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from rlhf_api.manifest import load_job
+from rlhf_cli.main import validate
 
 ROOT = Path(__file__).parents[2]
 FILES = [file for folder in ("examples", "benchmarks", "cli") for file in sorted((ROOT / folder).rglob("*.yaml"))]
@@ -15,9 +14,9 @@ JOBS = [file for file in FILES if re.search(r"^kind: RLHFJob$", file.read_text()
 
 
 @pytest.mark.parametrize("file", JOBS, ids=lambda file: str(file.relative_to(ROOT)))
-def test_it_passes_rlhf_validate(file):
-    done = subprocess.run([Path(sys.executable).with_name("rlhf"), "validate", file], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_it_passes_rlhf_validate(file, capsys):
+    validate(file)
+    assert "is valid" in capsys.readouterr().out
 
 
 def test_the_readmes_manifest_is_valid(tmp_path):

@@ -19,6 +19,9 @@ spec:
     sources:
       - path: données.jsonl
 """
+GRPO_HINT = (
+    "grpo is not a phase of its own. List ppo in spec.phases, and set `ppo: {advantage: grpo, samplesPerPrompt: 8}`."
+)
 CLAIM = "apiVersion: v1\nkind: PersistentVolumeClaim\nmetadata: {name: runs}\n"
 
 
@@ -119,6 +122,8 @@ def test_a_phase_overrides_only_the_compute_that_it_names(load):
         ("sft: {learningRate: .nan}", "spec.sft.learningRate: must be a finite number; found nan"),
         ("sft: fast", "spec.sft: must be a mapping of fields; found 'fast'"),
         ("phases: [sft, rm]", "spec.phases[1]: must be 'sft', 'dpo', 'reward', 'ppo' or 'evaluate'; found 'rm'"),
+        ("phases: [sft, GRPO]", f"spec.phases[1]: {GRPO_HINT}"),
+        ("grpo: {maxSteps: 9}", f"spec.grpo: {GRPO_HINT}"),
         ("phases: sft", "spec.phases: must be a valid list; found 'sft'"),
         ("revision: 2", "spec.revision: must be text, so put it in quotes; found 2"),
         (
@@ -157,13 +162,35 @@ BROKEN_FILES = {
     "Windows-1252": (MANIFEST.encode("cp1252"), "not valid YAML in UTF-8"),
     "binary": (bytes(range(256)), "not valid YAML in UTF-8"),
     "a number as a field": (f"{MANIFEST}  sft: {{1: 2}}", "spec.sft"),
-    "a template that was not filled in": (f"{MANIFEST}  seed: {{{{ .Values.seed }}}}", ""),
+    "a template that was not filled in": (f"{MANIFEST}  seed: {{{{ .Values.seed }}}}", "line 10: a field's name"),
+    "a list as a field's name": (f"{MANIFEST}  ? [[a]]\n  : 1", "line 10: a field's name must be text"),
+    "a tag that does not fit": (f"{MANIFEST}  suspend: !!bool maybe", "not valid YAML: a !!tag"),
+    "a tag on nothing": (f"{MANIFEST}  seed: !!int ''", "not valid YAML: a !!tag"),
+    "an unknown YAML version": (f"%YAML 1.9\n---\n{MANIFEST}", "not valid YAML: a !!tag or %directive"),
+    "a huge number": (f"{MANIFEST}  seed: 0x{'f' * 9000}", "line 10: a number may have at most 1,000 digits"),
     "deep nesting": (f"{MANIFEST}  compute: {{deepspeed: {'{a: ' * 40}1{'}' * 40}}}", "spec: nested more than 32 deep"),
     "very deep nesting": (f"{MANIFEST}  env: {'[' * 600}{']' * 600}", "nested more than 32 deep"),
-    "an alias to itself": (f"{MANIFEST}  compute: &a {{deepspeed: *a}}", "spec: nested more than 32 deep"),
+    "an alias to itself": (f"{MANIFEST}  compute: &a {{deepspeed: *a}}", "line 10: this value contains an alias"),
     "aliases that multiply": (
         f"{MANIFEST}  a0: &a0 [1]\n" + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+        "line 16: aliases expand the file to more than 200,000 values",
+    ),
+    "more values than a spec may hold": (
+        f"{MANIFEST}  a0: &a0 [{'1, ' * 200}]\n  a1: [{'*a0, ' * 100}]",
         "spec: holds more than 20000 values",
+    ),
+    "merge keys that multiply, outside the job": (
+        f"{MANIFEST}---\na0: &a0 {{k: 1}}\n"
+        + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(9)),
+        "line 17: aliases expand the file to more than 200,000 values",
+    ),
+    "many aliases of a long text": (
+        f"{MANIFEST}  compute: {{podTemplate: {{a: &a {'x' * 60_000}, b: [{'*a,' * 5000}]}}}}",
+        "line 10: aliases expand the file to more than 4,194,304 characters",
+    ),
+    "more text than an annotation holds": (
+        f"{MANIFEST}  compute: {{podTemplate: {{a: &a {'語' * 30_000}, b: [*a, *a]}}}}",
+        "spec: holds more than 256 KiB of text",
     ),
     "a value that JSON lacks": (
         f"{MANIFEST}  compute: {{podTemplate: {{a: !!binary /w==}}}}",

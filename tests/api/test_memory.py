@@ -36,8 +36,12 @@ def case(phase, ranks, **fields):
 @pytest.mark.parametrize(("stage", "gigabytes"), [(0, 120), (1, 31.4), (2, 16.6), (3, 1.9)])
 def test_model_states_are_those_of_the_zero_papers_first_figure(stage, gigabytes):
     found = estimate(*case("sft", 64, compute={"zeroStage": stage}))
-    gradients = 15 / (64 if stage >= 2 else 1)
-    assert (found.weights + found.optimizer) / 1e9 + gradients == pytest.approx(gigabytes, abs=0.05)
+    assert (found.weights + found.optimizer + found.gradients) / 1e9 == pytest.approx(gigabytes, abs=0.05)
+
+
+def test_the_peak_falls_by_what_the_zero_paper_saves_by_sharding_gradients():
+    whole, sharded = (estimate(*case("sft", 64, compute={"zeroStage": stage})).total for stage in (1, 2))
+    assert (whole - sharded) / 1e9 == pytest.approx(31.4 - 16.6, abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Exit codes, and reports that must fit a termination message."""
 
+import json
+
 import pytest
+from pydantic import ValidationError
 
 from rlhf_api.outcomes import MAX_REPORT_BYTES, Outcome, Report
 from rlhf_api.pipeline import function_digest_name
@@ -71,3 +74,22 @@ def test_a_message_may_quote_a_file_name_that_is_not_utf_8():
 def test_fields_from_a_newer_trainer_are_skipped():
     text = '{"format": 1, "phase": "sft", "key": "k", "outcome": "Succeeded", "novelty": 1}'
     assert Report.model_validate_json(text).outcome is Outcome.SUCCEEDED
+
+
+def test_a_report_that_was_changed_can_be_read_back():
+    report, _ = sent()
+    changed = report.model_copy(update={"metrics": {"kl": float("nan"), "wins": 3}, "message": "\udce9"})
+    changed.metrics["loss"] = float("inf")
+    written = json.loads(changed.model_dump_json())
+    assert (written["metrics"], written["message"]) == ({"wins": 3}, "\\udce9")
+
+
+@pytest.mark.parametrize("change", [{"seconds": float("nan")}, {"steps": 0.5}, {"outcome": "Fine"}], ids=str)
+def test_a_change_that_could_not_be_read_back_is_refused(change):
+    with pytest.raises(ValidationError):
+        sent()[0].model_copy(update=change)
+
+
+def test_a_stored_result_with_a_null_metric_opens():
+    text = '{"format": 1, "phase": "evaluate", "key": "k", "outcome": "Succeeded", "metrics": {"kl": null, "wins": 3}}'
+    assert Report.model_validate_json(text).metrics == {"wins": 3}

@@ -1,5 +1,6 @@
 """The run folder, and the request as it travels to a trainer."""
 
+import errno
 import json
 
 import pytest
@@ -62,3 +63,20 @@ def test_a_request_means_the_same_after_its_trip(tmp_path):
     assert (compute.nodes, compute.gpus_per_node, received.spec.ppo.lambda_) == (1, 8, 1)
     assert prepare_key(received.spec) == prepare_key(spec)
     assert received.folder.path == tmp_path / "job/ppo-abc"
+
+
+def test_a_full_disk_leaves_no_temporary_file(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.raises(OSError, match="No space left"):
+        write_atomically(tmp_path / "run.json", "text")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_link_that_cannot_be_placed_leaves_no_temporary_link(tmp_path):
+    (tmp_path / "ppo").mkdir()  # as after a copy that followed links
+    with pytest.raises(IsADirectoryError):
+        RunFolder(tmp_path).point_at("ppo", "abc")
+    assert list(tmp_path.iterdir()) == [tmp_path / "ppo"]

@@ -1,12 +1,13 @@
 """When `rlhf run` waits for the job that spec.reuseFrom names. The locks are real; no trainer is needed."""
 
-from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from objects import job
 from rlhf_api.outcomes import Outcome
 from rlhf_api.runs import PhaseRequest, RunFolder
+from rlhf_cli import reuse
 from rlhf_cli.lock import Intent, announce, lock_run_folder
 from rlhf_cli.reuse import source_is_to_finish, wait_for_source
 
@@ -41,14 +42,27 @@ def test_a_missing_source_is_neither_waited_for_nor_made(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("outcome", [Outcome.SUCCEEDED, Outcome.DIVERGED])
-def test_the_wait_ends_with_the_phase_and_not_with_the_job(tmp_path, capsys, outcome):
-    theirs = request(tmp_path, "base")
-    with ThreadPoolExecutor() as pool, lock_run_folder(theirs.run):
-        waiting = pool.submit(wait_for_source, request(tmp_path))
-        with pytest.raises(TimeoutError):
-            waiting.result(timeout=1)
-        theirs.folder.path.mkdir()
-        theirs.folder.write_result(theirs.report(outcome))
-        assert waiting.result(timeout=10) == (outcome is Outcome.SUCCEEDED)
+@pytest.mark.parametrize(
+    ("outcome", "files", "taken"),
+    [
+        pytest.param(Outcome.SUCCEEDED, ["config.json", "model.safetensors"], True, id="succeeded"),
+        pytest.param(Outcome.SUCCEEDED, ["config.json"], False, id="its weights were deleted"),
+        pytest.param(Outcome.DIVERGED, ["config.json", "model.safetensors"], False, id="diverged"),
+    ],
+)
+def test_the_wait_ends_with_the_phase_and_not_with_the_job(tmp_path, capsys, monkeypatch, outcome, files, taken):
+    theirs, sleeps = request(tmp_path, "base"), []
+
+    def finish_during_the_third_sleep(seconds):
+        sleeps.append(seconds)
+        assert len(sleeps) <= 3
+        if len(sleeps) == 3:
+            theirs.folder.model.mkdir(parents=True)
+            for name in files:
+                (theirs.folder.model / name).touch()
+            theirs.folder.write_result(theirs.report(outcome))
+
+    monkeypatch.setattr(reuse, "time", SimpleNamespace(sleep=finish_during_the_third_sleep))
+    with lock_run_folder(theirs.run):
+        assert wait_for_source(request(tmp_path)) == taken
     assert "sft      waiting for base" in capsys.readouterr().err

@@ -5,7 +5,7 @@ import pytest
 
 from objects import at
 from rlhf_api.metrics import Progress
-from rlhf_api.status import Status
+from rlhf_api.status import PhaseStatus, Status
 from rlhf_cli import volume_pod
 from rlhf_cli.errors import CommandError
 from rlhf_cli.kubectl import StoredJob
@@ -60,3 +60,14 @@ def test_a_copy_straight_after_apply_waits_for_the_operator_but_not_for_ever(mon
 )
 def test_mistakes_are_named_without_a_cluster(rlhf, arguments, text):
     assert text in rlhf(*arguments, exits=2, env={"PATH": ""}).stderr
+
+
+@pytest.mark.parametrize(
+    ("phases", "final"),
+    [("sft dpo reward", "dpo"), ("sft reward", "sft"), ("sft reward ppo", "ppo"), ("reward", "reward")],
+)
+def test_the_model_to_fetch_is_the_policy_unless_only_a_reward_model_was_trained(phases, final):
+    entries = [PhaseStatus(name=name, state="Succeeded", output=f"/workspace/{name}-key") for name in phases.split()]
+    status = Status(observed_generation=1, phase="Succeeded", phases=entries)
+    stored = StoredJob({"name": "demo", "namespace": "team", "generation": 1}, {}, status)
+    assert describe(stored, at(0)).endswith(f"To fetch the model: rlhf cp -n team demo:{final}-key/model .")

@@ -16,6 +16,8 @@ class Run:
     def add(self, phase, *, answers=(), outcome=Outcome.SUCCEEDED, **metrics):
         folder = self.folder.phase(phase, "key")
         folder.model.mkdir(parents=True)
+        for name in ("config.json", "model.safetensors"):
+            (folder.model / name).touch()
         self.folder.point_at(phase, "key")
         self.reports.append(Report(phase=phase, key="key", outcome=outcome, steps=9, metrics=metrics))
         if answers:
@@ -23,8 +25,8 @@ class Run:
             folder.samples.write_text("".join(f"{sample.model_dump_json()}\n" for sample in samples), encoding="utf-8")
         return folder
 
-    def summary(self):
-        print_summary(self.folder, self.reports)
+    def summary(self, final_phase=None):
+        print_summary(self.folder, self.reports, final_phase)
         return "\n".join(" ".join(line.split()) for line in self.capsys.readouterr().out.splitlines())
 
 
@@ -86,3 +88,17 @@ def test_answers_stay_text(prepared):
     summary = prepared.summary()
     assert "prompt [/b]:smile:\nbefore \\x1b]0;title\\x07\\u202e\nafter sft [red]xx" in summary
     assert "x...\n" in summary
+
+
+def test_a_job_that_trains_only_a_reward_model(prepared, tmp_path):
+    prepared.add("reward")
+    assert f"Results\nReward model {tmp_path}/reward/model\nCurves" in prepared.summary()
+
+
+def test_a_model_from_before_the_final_phase_is_not_called_the_result(prepared, tmp_path):
+    prepared.add("sft")
+    prepared.add("reward")
+    assert f"Results\nModel {tmp_path}/sft/model\n" in prepared.summary("sft")
+    assert f"Results\nModel so far {tmp_path}/sft/model (the job's result would come from ppo)" in prepared.summary(
+        "ppo"
+    )

@@ -16,11 +16,14 @@ import harness
 import tiny
 
 HOSTILE = "</div><script>document.title='run'</script><img/src=x/onerror=alert(1)>{{7*7}}\u202e"
+# It prints token ids: the pipeline's text leaves special tokens out, so the words in it do not count the tokens.
 USES_NONE_OF_OURS = """
 import sys
 sys.modules.update(dict.fromkeys(["rlhf_api", "rlhf_trainer", "rlhf_cli", "deepspeed", "peft"]))
 from transformers import pipeline
-print(pipeline("text-generation", sys.argv[1])("the film", max_new_tokens=3, min_new_tokens=3)[0]["generated_text"])
+generate = pipeline("text-generation", sys.argv[1])
+(answer,) = generate("the film", do_sample=False, max_new_tokens=3, min_new_tokens=3, return_tensors=True)
+print(*answer["generated_token_ids"])
 """
 
 
@@ -109,9 +112,12 @@ def test_the_reward_models_gate_stops_before_ppo(story, rlhf, tmp_path):
 
 def test_the_export_loads_without_our_code_and_its_card_has_the_lineage(story):
     folder, _ = story
-    assert (
-        len(subprocess.check_output([sys.executable, "-I", "-c", USES_NONE_OF_OURS, folder / "exported"]).split()) > 2
-    )
+    token_ids = subprocess.check_output([sys.executable, "-I", "-c", USES_NONE_OF_OURS, folder / "exported"]).split()
+    vocabulary = [*tiny.SPECIAL, *tiny.WORDS, HOSTILE]
+    tokens = [vocabulary[int(token_id)] for token_id in token_ids]
+    assert (tokens[:2], len(tokens)) == (["the", "film"], 5)
+    exported, trained = (folder / place / "model.safetensors" for place in ("exported", "runs/mine/ppo/model"))
+    assert exported.read_bytes() == trained.read_bytes()
     card, judged = (
         (folder / "exported/README.md").read_text(),
         json.loads((folder / "runs/mine/evaluate/result.json").read_text()),

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -72,3 +73,8 @@ def test_a_union_is_refused():
 
 def test_the_example_is_valid_for_a_cluster():
     assert len(render_objects(load_job(REPOSITORY / "examples" / "cluster.yaml"), OperatorSettings())) == 7
+
+
+def test_the_crd_fits_client_side_apply():
+    # kubectl apply keeps a JSON copy of the object in an annotation, and annotations may hold 256 KiB in all.
+    assert len(json.dumps(build_crd())) < 256 * 1024

@@ -1,6 +1,5 @@
-"""Copies the final model to export.path. No place ever holds part of a model that would load."""
+"""Copies the final model to export.path. An export that breaks off never leaves a partial model that would load."""
 
-import json
 import logging
 import re
 import shutil
@@ -15,7 +14,7 @@ import fsspec
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from rlhf_api.outcomes import InvalidSpec, Outcome, PhaseError, Report, Unreachable
-from rlhf_api.pipeline import phase_keys
+from rlhf_api.outputs import EXPORT_MARKER, export_marker, export_target, exported_message
 from rlhf_api.results import KEY_MARK
 from rlhf_api.runs import PhaseRequest, write_atomically
 from rlhf_trainer.data.fetching import remote_failure
@@ -27,33 +26,30 @@ logger = logging.getLogger(__name__)
 
 
 WAITS_SECONDS = (2, 8)
-# Says which model a place holds, or is about to.
-MARKER = "rlhf-export.json"
-# Without it transformers loads nothing, so it is written last.
+MARKER = EXPORT_MARKER
+# transformers cannot load a model without this file, so it is written last.
 CONFIG = "config.json"
-# An adapter or a converted model comes without that file.
+# An adapter or a converted model has no config.json, so it is recognised by its weight files.
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
-# What an earlier export may have written that would load in place of this one's files.
+# Files of an earlier export that transformers might load in place of the new export's files.
 SUPERSEDED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|.*\.jinja")
 
 Files = Mapping[str, Path]
 
 
 def export(request: PhaseRequest) -> Report:
-    started, phase = time.monotonic(), request.spec.final_phase
-    source, key = request.folder_of(phase), phase_keys(request.spec, request.digests)[phase]
-    target = (request.spec.export.path or "").replace(KEY_MARK, key)
+    started, source, target = time.monotonic(), request.folder_of(request.spec.final_phase), export_target(request)
     with tempfile.TemporaryDirectory() as scratch:
-        written = {MARKER: json.dumps({"format": 1, "phase": phase, "key": key}), "README.md": exported_card(request)}
+        written = {MARKER: export_marker(request), "README.md": exported_card(request)}
         for name, text in written.items():
             Path(scratch, name).write_text(text, encoding="utf-8")
         files = {file.name: file for file in sorted(source.model.iterdir())} | {n: Path(scratch, n) for n in written}
         if "://" in target:
             _with_retries(lambda: (_to_hub if target.startswith("hf:") else _to_bucket)(files, target), target)
         else:
-            _to_folder(files, Path(target := str((request.base_folder / target).resolve())))
+            _to_folder(files, Path(target))
         size = sum(file.stat().st_size for file in files.values())
-    report = request.report(Outcome.SUCCEEDED, f"The model is exported to {target}")
+    report = request.report(Outcome.SUCCEEDED, exported_message(target))
     report = report.model_copy(update={"metrics": {"bytes": size}, "seconds": time.monotonic() - started})
     request.folder.path.mkdir(parents=True, exist_ok=True)
     request.folder.write_result(report)
@@ -77,8 +73,11 @@ def _with_retries(send: Callable[[], None], target: str) -> None:
 
 def _to_folder(files: Files, target: Path) -> None:
     try:
-        if _holds_this_model(fsspec.filesystem("file"), str(target), files):
+        present = _already_exported(fsspec.filesystem("file"), str(target), files)
+        missing = [name for name in _config_last(files) if name not in present]
+        if "README.md" in present:  # the model is the same, but its card may have a newer verdict
             write_atomically(target / "README.md", files["README.md"].read_text(encoding="utf-8"))
+        if not missing:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         for abandoned in target.parent.iterdir():
@@ -86,9 +85,13 @@ def _to_folder(files: Files, target: Path) -> None:
                 shutil.rmtree(abandoned, ignore_errors=True)
         (staged := target.with_name(f".{target.name}.rlhf-export-{uuid.uuid4().hex}")).mkdir()
         try:
-            for name in _config_last(files):
+            for name in missing:
                 sync(shutil.copyfile(files[name], staged / name))
-            staged.rename(target)
+            if present:
+                for name in missing:
+                    (staged / name).rename(target / name)
+            else:
+                staged.rename(target)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
     except OSError as error:
@@ -99,7 +102,8 @@ def _to_folder(files: Files, target: Path) -> None:
 def _to_bucket(files: Files, target: str) -> None:
     system, folder = fsspec.url_to_fs(target, skip_instance_cache=True, use_listings_cache=False)
     folder = folder.rstrip("/")
-    names = ["README.md"] if _holds_this_model(system, folder, files) else _config_last(files)
+    is_complete = _already_exported(system, folder, files) >= files.keys()
+    names = ["README.md"] if is_complete else _config_last(files)
     for name in names:
         system.put_file(str(files[name]), f"{folder}/{name}")
         if (size := system.size(f"{folder}/{name}")) != files[name].stat().st_size:
@@ -107,7 +111,7 @@ def _to_bucket(files: Files, target: str) -> None:
 
 
 def _to_hub(files: Files, target: str) -> None:
-    """One commit, which appears whole or not at all. The repository's history keeps any earlier model."""
+    """Uploads the files in one atomic commit. An earlier export stays in the repository's history."""
     hub, repository = HfApi(), target.removeprefix("hf://")
     hub.create_repo(repository, private=True, exist_ok=True)
     present = [name for name in hub.list_repo_files(repository) if "/" not in name]
@@ -126,17 +130,17 @@ def _config_last(files: Files) -> list[str]:
     return sorted(files, key=lambda name: (name == CONFIG, name != MARKER))
 
 
-def _holds_this_model(system: Any, folder: str, files: Files) -> bool:
-    """False for a place that is free, or holds an unfinished copy of this model. Any other is refused."""
+def _already_exported(system: Any, folder: str, files: Files) -> set[str]:
+    """Returns the names in a folder that is empty or holds an export of this same model. Refuses any other folder."""
     try:
         names = {name.rstrip("/").removeprefix(folder).lstrip("/") for name in system.ls(folder, detail=False)}
     except FileNotFoundError:
-        return False
+        return set()
     if MARKER in names and system.cat_file(f"{folder}/{MARKER}") == files[MARKER].read_bytes():
-        return CONFIG in names
+        return names
     if names - {""}:
         raise InvalidSpec(
             f"spec.export.path: {folder} holds other files, and nothing is ever overwritten. "
             f"Name another place, or put {KEY_MARK} in the path. If you remove them, set a new spec.revision."
         )
-    return False
+    return set()
