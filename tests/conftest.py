@@ -1,6 +1,17 @@
 import os
+from contextlib import ExitStack
 
 import pytest
+
+from harness import LAUNCH_VARIABLES
+from rlhf_api.fork_server import FORK_SERVER_VARIABLE, fork_server
+
+
+def pytest_configure(config):
+    """Under xdist, all workers' tests fork their ranks from one server, so the trainer is imported once for them."""
+    if getattr(config.option, "numprocesses", None) and FORK_SERVER_VARIABLE not in os.environ:
+        config.add_cleanup((stack := ExitStack()).close)
+        os.environ.update(stack.enter_context(fork_server(os.environ | LAUNCH_VARIABLES)))
 
 
 @pytest.hookimpl(wrapper=True)

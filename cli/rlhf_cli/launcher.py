@@ -13,10 +13,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from rlhf_api.fork_server import FORK_SERVER_VARIABLE, fork_server
 from rlhf_api.metrics import Progress
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.runs import PhaseRequest
-from rlhf_api.spec import TRAINING_PHASES
+from rlhf_api.spec import TRAINING_PHASES, Spec
 from rlhf_cli.errors import CommandError
 from rlhf_cli.log import LOG_NAME, relaying_warnings
 from rlhf_cli.progress import showing_progress
@@ -42,6 +43,17 @@ def require_trainer() -> None:
             f"  {sys.executable} -m pip install '/path/to/rlhf-operator[trainer]'\n"
             f"  {sys.executable} -m pip install 'rlhf-operator[trainer] @ git+<URL>'"
         )
+
+
+@contextmanager
+def importing_once(spec: Spec, variables: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yields the variables to launch the job's phases with, so that phases on the CPU share one fork server."""
+    on_gpus = all(spec.compute_for(phase).gpus_per_node for phase in spec.phases)
+    if on_gpus or FORK_SERVER_VARIABLE in os.environ:
+        yield dict(variables)
+        return
+    with fork_server({**os.environ, **variables}) as address:
+        yield {**variables, **address}
 
 
 def launch(request: PhaseRequest, variables: Mapping[str, str], lock: int) -> Ending:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from harness import LAUNCH_VARIABLES
+
 
 class Rlhf:
     def __init__(self, folder):
@@ -19,7 +21,7 @@ class Rlhf:
             cwd=self.folder,
             # A shell starts its background jobs with Ctrl-C ignored, which the command would respect.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            env={**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "COLUMNS": "120", **(env or {})},
+            env={**os.environ, **LAUNCH_VARIABLES, "COLUMNS": "120", **(env or {})},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
         )
 

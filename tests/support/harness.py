@@ -1,12 +1,12 @@
 """Runs the real trainer without paying for a new process each time.
 
-One rank runs inside the test's own process. Several ranks run under torchrun, many jobs to a launch.
+One rank runs inside the test's own process. Several ranks are forked from a process that has imported the trainer.
 """
 
 import contextlib
 import json
 import os
-import socket
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +21,8 @@ from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.pipeline import phase_keys, prepare_key
 from rlhf_api.runs import PhaseRequest
 
+# For every trainer process that a test starts. They match the fork server's, or it would refuse them.
+LAUNCH_VARIABLES = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 BASE_SPEC = {
     "model": "model",
     "data": {"sources": [{"path": "pairs.jsonl"}], "maxPromptTokens": 16, "maxResponseTokens": 12},
@@ -90,13 +92,13 @@ class Run:
 class Launch:
     """The launcher in a process of its own, as the operator and `rlhf run` start it."""
 
-    def __init__(self, request):
+    def __init__(self, request, variables=None):
         self.files = Path(tempfile.mkdtemp(dir=request.base_folder))
         (self.files / "request").write_text(request.model_dump_json())
         arguments = [f"--{name}={self.files / name}" for name in ("request", "report", "progress")]
         with (self.files / "log").open("w") as log:
             command = [sys.executable, "-m", "rlhf_trainer.launch", *arguments]
-            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+            environment = os.environ | LAUNCH_VARIABLES | (variables or {})
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
     @property
@@ -112,8 +114,8 @@ class Launch:
 
     def ranks(self):
         """The ranks' processes, in rank order."""
-        children = psutil.Process(self.process.pid).children()[0].children()
-        return sorted(children, key=lambda child: child.environ()["RANK"])
+        started = re.findall(r"\[rank (\d+)\] INFO: Starting \w+ as process (\d+)", self.log)
+        return [psutil.Process(int(process)) for _, process in sorted(started)]
 
     def finish(self):
         try:
@@ -142,9 +144,8 @@ def run_phase(request, heartbeat=None):
 
 @contextlib.contextmanager
 def as_only_rank():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    # Port 0: the only rank needs no port that others know, and a chosen one could be taken meanwhile.
+    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     before = dict(os.environ)
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
     try:
@@ -174,29 +175,17 @@ def train(base, name="job", **changes):
 
 
 def train_on_ranks(runs, ranks, phases=None, stop_after=None, timeout=600):
-    """Trains prepared runs one after another, in one torchrun launch. `phases` has a list for each run."""
+    """Trains prepared runs one after another, on the same ranks. `phases` has a list for each run."""
+    from gang import run_on_ranks
+
     chosen = zip(runs, phases or [run.prepared.spec.phases for run in runs], strict=True)
-    requests = [run.request(phase).model_dump(mode="json") for run, names in chosen for phase in names]
-    listing = runs[0].prepared.base_folder / "requests.json"
-    listing.write_text(json.dumps({"requests": requests, "stop_after": stop_after}))
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", __file__, listing]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        try:
-            output = process.communicate(timeout=timeout)[0]
-        except subprocess.TimeoutExpired:
-            process.terminate()  # torchrun passes it on, where a kill would orphan the ranks
-            output = process.communicate()[0] + b"\nThe ranks hung."
-    assert process.returncode == 0, output.decode()[-12000:]
+    requests = [run.request(phase) for run, names in chosen for phase in names]
+    run_on_ranks(ranks, requests[0], _train_unfinished, requests, stop_after, timeout=timeout)
 
 
-if __name__ == "__main__":
+def _train_unfinished(requests, stop_after):
     from resuming import StopAfter
 
-    work = json.loads(Path(sys.argv[1]).read_text())
-    for request in map(PhaseRequest.model_validate, work["requests"]):
+    for request in requests:
         if not request.folder.read_result():
-            run_phase(request, work["stop_after"] and StopAfter(request, work["stop_after"]))
-    # As the worker ends: a gloo thread that frees a tensor while Python shuts down aborts the process.
-    os._exit(0)
+            run_phase(request, stop_after and StopAfter(request, stop_after))

@@ -52,7 +52,7 @@ def sleepy(base, sleeping_rank, **changes):
 
 
 def test_a_gang_without_progress_ends_as_hung_with_each_ranks_stack(base):
-    launch = sleepy(base, 1, stallTimeoutSeconds=25, checkpoint={"everySteps": 1}).launch("ppo", processes=2)
+    launch = sleepy(base, 1, stallTimeoutSeconds=15, checkpoint={"everySteps": 1}).launch("ppo", processes=2)
     ranks = launch.reach(2).ranks()
     report = launch.finish()
     assert (report.outcome, report.steps) == (Outcome.HUNG, 2)
@@ -120,3 +120,25 @@ def test_running_out_of_memory_names_the_fields_that_help(shared_base):
     found = report_failure(harness.prepare(shared_base).request("sft"), failure.value, "0")
     assert found.outcome == Outcome.OUT_OF_MEMORY
     assert "compute.microBatchTokens" in found.message
+
+
+USES_PROCESSES = """
+import multiprocessing, time
+
+def score(completions, **_):
+    for _ in range(5):
+        child = multiprocessing.Process(target=time.sleep, args=(600,))
+        child.start()
+        child.terminate()  # at once, before the child has run any code
+        child.join()
+        assert child.exitcode == -15
+    with multiprocessing.Pool(4) as workers:
+        return workers.map(len, completions)
+"""
+
+
+def test_a_reward_may_use_and_terminate_processes(base):
+    (base / "reward.py").write_text(USES_PROCESSES)
+    rewards = [{"name": "pool", "function": "reward.py:score", "timeoutSeconds": 60}]
+    launch = harness.prepare(base, phases=["ppo"], ppo={"maxSteps": 4, "rewards": rewards}).launch("ppo")
+    assert launch.finish().outcome == Outcome.SUCCEEDED, launch.log

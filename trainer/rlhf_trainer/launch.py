@@ -1,6 +1,7 @@
-"""Runs one phase on this node, and reports how it ended. It imports no torch, so a finished phase costs nothing.
+"""The launcher: runs one phase on this node, and reports how it ended. It is the trainer pod's command.
 
-torchrun exits 1 for a crash and for SIGTERM alike, so the outcome comes from the reports that the ranks leave.
+It starts one worker process for each rank and watches them. It imports no torch, so a phase that is already finished
+costs almost nothing. An exit code cannot say why a rank failed, so the outcome comes from the ranks' reports.
 """
 
 import argparse
@@ -19,10 +20,13 @@ from pydantic import ValidationError
 
 from rlhf_api.logs import configure_logging
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
-from rlhf_api.runs import RENDEZVOUS_PORT, PhaseRequest
+from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import runs_as_gang
 from rlhf_report.page import update_report
+from rlhf_trainer.runtime import rendezvous
+from rlhf_trainer.runtime.environment import node_environment, rank_variables
 from rlhf_trainer.runtime.log_relay import redactor_for, relaying
+from rlhf_trainer.runtime.processes import WORKER_COMMAND
 from rlhf_trainer.runtime.scratch import Scratch
 from rlhf_trainer.runtime.supervisor import Ending, Supervisor
 from rlhf_trainer.storage.disk import describe_disk_error
@@ -31,9 +35,9 @@ from rlhf_trainer.storage.reuse import reuse_phase
 logger = logging.getLogger("rlhf_trainer.launch")
 
 
-# Past startTimeoutSeconds, so that a peer which never starts is reported by the operator, with the cause.
-RENDEZVOUS_MARGIN_SECONDS = 120
-WORKER = "rlhf_trainer.worker"
+# Released names.
+WORKER = WORKER_COMMAND[-1]
+RENDEZVOUS_MARGIN_SECONDS = rendezvous.RENDEZVOUS_MARGIN_SECONDS
 
 
 def main() -> None:
@@ -60,7 +64,7 @@ def main() -> None:
     if report.outcome.retryable:
         report = report.model_copy(update={"steps": max(request.folder.checkpoint_steps(), default=0)})
     arguments.report.write_text(report.termination_message(), encoding="utf-8")
-    # An interrupted launch may have been superseded, and has no time to spare.
+    # An interrupted launch leaves report.html alone: a newer launch may own the folder, and the pod is about to go.
     if arguments.node_rank == 0 and report.outcome is not Outcome.INTERRUPTED:
         update_report(request, report, warn=lambda text: logger.warning(text.removeprefix("WARNING: ")))
     logger.info(f"{request.phase}: {report.outcome}. {report.message}".strip())
@@ -68,7 +72,11 @@ def main() -> None:
 
 
 def _report_in_case_of_a_kill(request: PhaseRequest, file: Path) -> None:
-    """A container that runs out of memory is killed whole. Its checkpoints must still count as progress."""
+    """Writes a provisional report that names the newest checkpoint.
+
+    A container that runs out of memory is killed with the launcher in it. The operator must still learn that the
+    attempt made progress, since that resets its count of crashes in a row.
+    """
     with suppress(OSError):
         if steps := request.folder.checkpoint_steps():
             report = request.report(Outcome.CRASHED, "The trainer was killed before it could report.")
@@ -76,6 +84,7 @@ def _report_in_case_of_a_kill(request: PhaseRequest, file: Path) -> None:
 
 
 def _without_training(request: PhaseRequest, node_rank: int) -> Report | None:
+    """Returns the report of a phase that need not or cannot be run, such as a finished one, and otherwise None."""
     try:
         if node_rank == 0:
             request.folder.path.mkdir(parents=True, exist_ok=True)
@@ -97,17 +106,22 @@ def _without_training(request: PhaseRequest, node_rank: int) -> Report | None:
 
 
 def _run(request: PhaseRequest, arguments: argparse.Namespace, supervisor: Supervisor, log: int) -> Report:
-    processes = (request.processes or _local_processes(request)) if runs_as_gang(request.phase) else 1
+    is_gang = runs_as_gang(request.phase)
+    processes = (request.processes or _local_processes(request)) if is_gang else 1
+    ranks = rank_variables(request.nodes, arguments.node_rank, processes) if is_gang else [{}]
     with tempfile.TemporaryDirectory(prefix="rlhf-", ignore_cleanup_errors=True) as folder:
         scratch = Scratch(Path(folder))
-        command = [sys.executable, *_torchrun(request, processes, arguments.node_rank), "-m", WORKER, str(os.getpid())]
-        command += [str(arguments.request), folder, *([str(arguments.progress)] if arguments.progress else [])]
-        ending = supervisor.run(command, _environment(request, processes), scratch, log)
+        command = [*WORKER_COMMAND, str(os.getpid()), str(arguments.request), folder]
+        command += [str(arguments.progress)] if arguments.progress else []
+        ending = supervisor.run(command, node_environment(request, processes), scratch, log, ranks)
         return choose_report(request, scratch.reports(), ending, scratch.silent_ranks())
 
 
 def choose_report(request: PhaseRequest, reports: list[Report], ending: Ending, silent: Sequence[str] = ()) -> Report:
-    """`reports` are oldest first, and `silent` are the ranks that left none."""
+    """Picks the report that best explains how the attempt ended.
+
+    `reports` are those of this node's ranks, oldest first, and `silent` are the ranks that left none.
+    """
     spec = request.spec
     # Once one rank fails, the others only report their lost connection, and may be quicker about it.
     reports = sorted(reports, key=lambda report: report.lost_peer)
@@ -131,50 +145,13 @@ def choose_report(request: PhaseRequest, reports: list[Report], ending: Ending, 
     return request.report(Outcome.CRASHED, f"{message} If so: {MEMORY_ADVICE}")
 
 
-def _torchrun(request: PhaseRequest, processes: int, node_rank: int) -> list[str]:
-    if not runs_as_gang(request.phase):
-        return []
-    options = ["-m", "torch.distributed.run", f"--nnodes={request.nodes}", f"--nproc-per-node={processes}"]
-    if request.nodes == 1:
-        return [*options, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [
-        *options,
-        f"--node-rank={node_rank}",
-        f"--master-addr={request.leader_host}",
-        f"--master-port={RENDEZVOUS_PORT}",
-        f"--rdzv-conf=timeout={request.spec.start_timeout_seconds + RENDEZVOUS_MARGIN_SECONDS}",
-    ]
-
-
 def _local_processes(request: PhaseRequest) -> int:
-    """A manifest written for eight GPUs a node should still run on a machine with fewer."""
+    """Returns how many ranks `rlhf run` starts: a manifest for eight GPUs a node still runs on a machine with two."""
     compute = request.spec.compute_for(request.phase)
     if not compute.gpus_per_node:
         return compute.processes
     count = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
     return max(1, min(compute.gpus_per_node, int(count)))
-
-
-def _environment(request: PhaseRequest, processes: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {
-        # torchrun would give each of several ranks one thread, however many cores there are.
-        "OMP_NUM_THREADS": str(max(1, cores // processes)),
-        # Huge pages for large tensors: on a CPU, faulting in small ones takes a quarter of a step.
-        "THP_MEM_ALLOC_ENABLE": "1",
-        # For when torchrun is signalled too. Its own default is 30 s.
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(request.spec.checkpoint.grace_seconds),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
-    if request.nodes == 1 and sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    # Keeps the working directory, which holds users' files, off the import path.
-    fixed = {"PYTHONSAFEPATH": "1"}
-    if runs_as_gang(request.phase) and not request.spec.compute_for(request.phase).gpus_per_node:
-        fixed["CUDA_VISIBLE_DEVICES"] = ""
-    return {**defaults, **os.environ, **fixed}
 
 
 if __name__ == "__main__":

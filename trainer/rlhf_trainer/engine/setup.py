@@ -1,10 +1,12 @@
 """Starting DeepSpeed: the process group, and the config of each engine."""
 
 import gc
+import importlib
 import logging
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import deepspeed
@@ -16,7 +18,8 @@ from rlhf_api.renames import renamed_keywords
 from rlhf_trainer.runtime.heartbeat import Heartbeat
 from rlhf_trainer.runtime.ranks import Ranks
 
-# DeepSpeed's default of 5e8 allocates gigabytes for every engine, whatever the model's size.
+# The size of ZeRO's communication buckets. DeepSpeed's default of 5e8 allocates gigabytes for every engine,
+# whatever the model's size.
 BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
 COLLECTIVE_MARGIN_SECONDS = 300
 
@@ -30,18 +33,33 @@ class Placement:
     dtype: torch.dtype
 
 
+@cache
+def skip_unused_deepspeed_setup() -> None:
+    """Keeps DeepSpeed from preparing two features that we never use, which would cost every rank seconds."""
+    # DeepSpeed would probe the compiler for each of its ops, only to decide whether to compile a shared-memory
+    # collective for the CPU. That compilation takes 40 s at every start.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    # ZeRO imports the Muon optimiser for an isinstance check, and its decorators would load all of torch.compile.
+    compiler = deepspeed.runtime.compiler
+    compile_later, compiler.compile = compiler.compile, lambda: lambda function: function
+    try:
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        compiler.compile = compile_later
+
+
 @renamed_keywords(vigil="heartbeat")
 def join_ranks(device: torch.device, heartbeat: Heartbeat, stall_seconds: int) -> Ranks:
+    """Starts the process group that RANK, WORLD_SIZE and MASTER_ADDR describe, unless it is running already."""
     deepspeed.utils.logger.setLevel(logging.WARNING)
-    # ZeRO-3 would print this for every collective.
+    # ZeRO-3 would print this warning for every collective.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     if not dist.is_initialized():
-        gc.freeze()  # DeepSpeed collects garbage dozens of times as it starts; this spares it all that was imported
-    # Left on, this shared-memory collective is compiled at every start on a CPU, which takes 40 s and a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        gc.freeze()  # DeepSpeed collects garbage dozens of times as it starts, and can then skip all imported objects
+    skip_unused_deepspeed_setup()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    # Longer than the watchdog waits, which says more about a hang than a collective's timeout does.
+    # Longer than stallTimeoutSeconds, so that the launcher's watchdog reports a hang first, with each rank's stack.
     timeout = timedelta(seconds=stall_seconds + COLLECTIVE_MARGIN_SECONDS)
     backend = "nccl" if device.type == "cuda" else "gloo"
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
@@ -63,7 +81,8 @@ def _config(placement: Placement, offload_optimizer: bool, offload_parameters: b
     device, overrides = placement.ranks.device, placement.compute.deepspeed
     bucket = BUCKET_ELEMENTS[device.type]
     zero = {"stage": placement.compute.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-    # DeepSpeed all-reduces either way. This spares two copies of each bucket, but sums first, too much for fp16.
+    # ZeRO-1 and ZeRO-2 all-reduce with or without reduce_scatter, and turning it off saves two copies of each bucket.
+    # The gradients are then summed before they are divided, which would overflow in fp16.
     if placement.compute.stage < 3 and placement.dtype != torch.float16:
         zero["reduce_scatter"] = False
     host = {"device": "cpu", "pin_memory": device.type == "cuda"}

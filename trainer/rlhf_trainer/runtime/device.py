@@ -1,4 +1,4 @@
-"""Which device a rank computes on, and in which type."""
+"""Chooses the device and the dtype that a rank computes with."""
 
 import os
 
@@ -13,7 +13,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def check_device(request: PhaseRequest, phase: GangPhase) -> None:
-    """Refuses what the spec asks for and this machine cannot do."""
+    """Raises InvalidSpec if the phase asks for something that this machine lacks, such as fp16 without a GPU."""
     compute = request.spec.compute_for(phase)
     gpus = compute_field(request.spec, phase, "gpus_per_node")
     if torch.cuda.is_available():

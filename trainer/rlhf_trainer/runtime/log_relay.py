@@ -1,4 +1,4 @@
-"""Passes the ranks' output on to the log, without credentials."""
+"""Copies the ranks' output to the launcher's log, with credentials redacted."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from rlhf_api.redaction import Redactor
 from rlhf_api.spec import Spec
 
 MAX_LINE_CHARACTERS = 1 << 20
-# A process that a reward function has left behind may hold the pipe open for good.
+# A process that a reward function has left behind may hold the pipe open for ever, so we wait only this long.
 DRAIN_SECONDS = 2.0
 
 

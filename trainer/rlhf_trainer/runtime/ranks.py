@@ -1,4 +1,4 @@
-"""Our own collectives. Every rank must make each of these calls, in the same order."""
+"""Collective calls on Python objects. Every rank must make each of these calls, in the same order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. Tensors in it must be on the CPU."""
+        """Returns every rank's value, in rank order. The value is pickled, so its tensors must be on the CPU."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -39,22 +39,26 @@ class Ranks:
         return values
 
     def from_leader(self, look: Callable[[], T]) -> T:
-        """What the leader sees. Nodes may see a shared volume differently for a while."""
+        """Calls `look` on rank 0 only and returns that on all: nodes may see a shared volume differently."""
         values: list[Any] = self.gather(look() if self.is_leader else None)
         seen: T = values[0]
         return seen
 
     def merge(self, results: dict[int, R]) -> list[R]:
-        """Joins results that the ranks hold by index into one list, on every rank."""
+        """Joins every rank's {index: result} into one list in index order, which all ranks get."""
         merged = {index: result for share in self.gather(results) for index, result in share.items()}
         return [merged[index] for index in range(len(merged))]
 
     def map_shares(self, function: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
-        """Applies `function` to one contiguous share of the items on each rank. It may make no collective call."""
+        """Calls `function` on one contiguous share of the items on each rank, and returns all results on every rank.
+
+        `function` must make no collective call, since a rank with an empty share does not call it.
+        """
         start, end = (len(items) * rank // self.size for rank in (self.rank, self.rank + 1))
         return self.merge(dict(enumerate(function(items[start:end]) if end > start else (), start)))
 
     def abandon_if_stopping(self) -> None:
+        """Raises Cancelled on every rank if any rank has been asked to stop."""
         if any(self.gather(self.heartbeat.stop_requested)):
             raise Cancelled
 

@@ -1,4 +1,4 @@
-"""The folder on each node through which the launcher and its ranks talk."""
+"""The temporary folder on each node through which the launcher and its ranks talk."""
 
 import os
 from dataclasses import dataclass
@@ -14,36 +14,43 @@ class Scratch:
 
     @property
     def stop(self) -> Path:
-        """From the launcher: save and stop."""
+        """The launcher creates this file to ask the ranks to save a checkpoint and stop."""
         return self.path / "stop"
 
     @property
     def training(self) -> Path:
-        """From the ranks: from now on there may be something to save."""
+        """The ranks create this file once they have loaded their models, and so may have something to save."""
         return self.path / "training"
 
     @property
-    def own_pulse(self) -> Path:
-        """Touched by a rank whenever it gets on with its work."""
-        return self.path / f"{os.getpid()}.pulse"
+    def port(self) -> Path:
+        """On a single node, rank 0 writes the port of the rendezvous here."""
+        return self.path / "port"
 
-    def pulses(self) -> dict[int, float]:
-        """By process id, when each rank last showed progress."""
-        return {int(file.stem): file.stat().st_mtime for file in self.path.glob("*.pulse")}
+    @property
+    def own_heartbeat(self) -> Path:
+        """The file that holds this process's rank, and that it touches whenever it makes progress."""
+        return self.path / f"{os.getpid()}.heartbeat"
+
+    def heartbeats(self) -> dict[int, float]:
+        """Returns the time of each rank's last heartbeat, by process id."""
+        return {int(file.stem): file.stat().st_mtime for file in self.path.glob("*.heartbeat")}
+
+    own_pulse, pulses = own_heartbeat, heartbeats  # the released names
 
     def rank_of(self, process: int) -> str:
-        return (self.path / f"{process}.pulse").read_text()
+        return (self.path / f"{process}.heartbeat").read_text()
 
     def silent_ranks(self) -> list[str]:
-        """Those that started, and have left no report."""
+        """Returns the ranks that started but have left no report."""
         return sorted(
-            self.rank_of(process) for process in self.pulses() if not (self.path / f"{process}.json").exists()
+            self.rank_of(process) for process in self.heartbeats() if not (self.path / f"{process}.json").exists()
         )
 
     def leave_report(self, report: Report) -> None:
         write_atomically(self.path / f"{os.getpid()}.json", report.model_dump_json())
 
     def reports(self) -> list[Report]:
-        """Oldest first."""
+        """Returns the ranks' reports, oldest first."""
         files = sorted(self.path.glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
         return [Report.model_validate_json(file.read_bytes()) for file in files]

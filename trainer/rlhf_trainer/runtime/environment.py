@@ -1,0 +1,53 @@
+"""The environment variables that a rank's process starts with."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import runs_as_gang
+
+THREADS = "OMP_NUM_THREADS"
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def with_library_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """Adds our settings for Python and the libraries. The user's own values win, except for PYTHONSAFEPATH."""
+    defaults = {
+        # Huge pages for large tensors: on a CPU, faulting in small pages takes a quarter of a step.
+        "THP_MEM_ALLOC_ENABLE": "1",
+        # A failed or timed-out NCCL collective ends the process instead of leaving it blocked.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+    # Keeps the working directory, which holds users' files, off the import path.
+    return {**defaults, **environment, "PYTHONSAFEPATH": "1"}
+
+
+def node_environment(request: PhaseRequest, processes: int) -> dict[str, str]:
+    """Returns the variables that all `processes` ranks on this node share."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {THREADS: str(max(1, cores // processes))}
+    if request.nodes == 1 and sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    # prepare checks the devices of the later phases, so it sees the GPUs if any of them asks for one.
+    phases = [request.phase] if runs_as_gang(request.phase) else request.spec.phases
+    uses_gpus = any(request.spec.compute_for(phase).gpus_per_node for phase in phases)
+    return defaults | with_library_settings(os.environ) | ({} if uses_gpus else NO_GPUS)
+
+
+def rank_variables(nodes: int, node_rank: int, processes: int) -> list[dict[str, str]]:
+    """Returns the variables that tell each rank on this node its place. They have torchrun's names."""
+    return [
+        {
+            "RANK": str(node_rank * processes + local_rank),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(nodes * processes),
+            "LOCAL_WORLD_SIZE": str(processes),
+            "GROUP_RANK": str(node_rank),
+            "GROUP_WORLD_SIZE": str(nodes),
+        }
+        for local_rank in range(processes)
+    ]
