@@ -26,9 +26,9 @@ BUGS = {
     ),
     "log-probs are shifted by one": ("batch.py", "return self.response_index - 1", "return self.response_index"),
     "the reference is scored without the temperature": (
-        "ppo/collect.py",
-        "(reference, exchanges, group, torch.stack, temperature=temperature)",
-        "(reference, exchanges, group, torch.stack)",
+        "ppo/scoring.py",
+        "(exchanges, mini_batch_size, temperature=temperature)",
+        "(exchanges, mini_batch_size)",
     ),
     "sampling leaves out the temperature": ("rollout/engine.py", "(logits / temperature).softmax", "logits.softmax"),
     "values are regressed on advantages": ("ppo/update.py", "item.returns for item", "item.advantages for item"),

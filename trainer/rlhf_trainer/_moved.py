@@ -15,6 +15,7 @@ MOVED_MODULES = {
     "phases.model_checks": "prepare.model_checks",
     "phases.prepare": "prepare.phase",
     "phases.reward_checks": "prepare.reward_checks",
+    "ppo.collect": "ppo._released",
     "ranks": "runtime.ranks",
     "relay": "runtime.log_relay",
     "reuse": "storage.reuse",

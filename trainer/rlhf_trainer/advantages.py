@@ -1,4 +1,4 @@
-"""From scores to advantages, as functions of packed tensors."""
+"""Turns scores into advantages. [tokens] means the trained tokens of all responses, end to end."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ GROUP_EPSILON = 1e-4
 def shape_scores(
     scores: Tensor,  # [responses]
     ended: Tensor,  # [responses] whether each ends with a stop token
-    mean: float,  # of every raw score so far, these included
+    mean: float,  # of every raw score of the run so far, including these
     deviation: float,
     settings: Score,
 ) -> Tensor:  # [responses]
@@ -23,12 +23,12 @@ def shape_scores(
         scores = (scores - mean) / (deviation**2 + EPSILON) ** 0.5
     if settings.clip is not None:
         scores = scores.clamp(-settings.clip, settings.clip)
-    # Last, so that no clip or scale can erase it.
+    # The penalty comes last, so that clipping or scaling cannot erase it.
     return scores - settings.missing_eos_penalty * ~ended
 
 
 def score_scale(deviation: float, settings: Score) -> float:
-    """What `shape_scores` multiplies a score by."""
+    """Returns the factor by which `shape_scores` scales a score, so that dense rewards can be scaled alike."""
     return (deviation**2 + EPSILON) ** -0.5 if settings.normalize else 1.0
 
 
@@ -42,7 +42,7 @@ def token_rewards(
     log_ratios: Tensor,  # [tokens] log policy - log reference
     lengths: list[int],
     kl_coefficient: float,
-    dense: Tensor | None = None,  # [tokens] the part of each score that belongs to a token; the rest goes to the last
+    dense: Tensor | None = None,  # [tokens] per-token rewards; the rest of a score goes to its last token
 ) -> Tensor:  # [tokens]
     rewards = -kl_coefficient * log_ratios
     if dense is not None:
@@ -52,15 +52,16 @@ def token_rewards(
 
 
 def group_advantages(rewards: Tensor, scale: bool) -> Tensor:  # [prompts, samples] -> [prompts, samples]
-    """GRPO's: against the group's mean, and with `scale` in units of its standard deviation."""
-    # Less the first, so that equal rewards give exactly 0: Adam would make a full step of their mean's rounding.
+    """GRPO's advantage: a reward minus its group's mean, with `scale` over the group's standard deviation."""
+    # Subtracting the first reward makes equal rewards give exactly 0. Otherwise the mean's rounding error would be left,
+    # and Adam would scale that up to a full step.
     shifted = rewards - rewards[:, :1]
     centred = shifted - shifted.mean(1, keepdim=True)
     return centred / (shifted.std(1, keepdim=True) + GROUP_EPSILON) if scale else centred
 
 
 def leave_one_out_advantages(rewards: Tensor) -> Tensor:  # [prompts, samples] -> [prompts, samples]
-    """RLOO's: against the mean of the group's other responses."""
+    """RLOO's advantage: a reward minus the mean reward of the other responses in its group."""
     samples = rewards.shape[1]
     return group_advantages(rewards, scale=False) * samples / (samples - 1)
 
@@ -83,7 +84,7 @@ def generalized_advantages(
 
 
 def whiten(advantages: Tensor) -> Tensor:  # [tokens] -> [tokens]
-    # In float32, the rounding of a constant's mean would be blown up into a signal.
+    # In float64: if all advantages are equal, float32's rounding error would be scaled up into a signal.
     exact = advantages.double()
     return ((exact - exact.mean()) * (exact.var(correction=0) + EPSILON).rsqrt()).to(advantages.dtype)
 

@@ -1,6 +1,6 @@
-"""Packed batches, and how a step's items are cut over ranks and micro-batches.
+"""Packed batches, and how a step's items are divided among ranks and micro-batches.
 
-Nothing here looks at a token's id: every position and every mask comes from lengths.
+Nothing here looks at a token's id: every position and every loss mask comes from lengths and recorded spans.
 """
 
 from collections.abc import Sequence
@@ -11,38 +11,62 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-# Reading shared prompts once costs copies in every layer, so it must spare this share of the tokens.
+# Computing a shared prompt once costs extra copies in every layer, so it must save at least this share of the tokens.
 MIN_SHARED = 0.05
 
 
 class Item(Protocol):
-    """What must stay together in one micro-batch: an exchange, a pair, a scored response."""
+    """Something that must stay whole in one micro-batch: an exchange, a preference pair or a scored response."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of tokens."""
 
 
 @dataclass(frozen=True)
 class Exchange:
-    prompt: list[int]  # never empty: its last token predicts the response's first
+    """One sequence of token ids: a prompt, which is never trained on, and the response that follows it."""
+
+    prompt: list[int]  # never empty, since its last token predicts the response's first token
     response: list[int]
+    # The loss mask: (start, end) spans of `response` that the model did not write, such as a tool's output. The model
+    # attends to these tokens, but they get no loss, log-prob, value or advantage.
+    observed: tuple[tuple[int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        bounds = [0, *chain.from_iterable(self.observed), len(self.response)]
+        if bounds != sorted(bounds):
+            raise ValueError(f"The spans {self.observed} must be in order, within {len(self.response)} tokens.")
 
     @property
     def size(self) -> int:
         return len(self.prompt) + len(self.response)
 
+    @property
+    def trained_tokens(self) -> int:
+        """The number of response tokens that the model wrote."""
+        return len(self.response) - sum(end - start for start, end in self.observed)
+
+    def loss_mask(self) -> Tensor:  # [response tokens] True where the model wrote the token
+        mask = torch.ones(len(self.response), dtype=torch.bool)
+        for start, end in self.observed:
+            mask[start:end] = False
+        return mask
+
     def as_plain_text(self) -> "Exchange":
-        """The same tokens, with all but the first to be predicted."""
+        """Returns the same tokens as a document, in which every token but the first is trained on."""
         return Exchange(self.prompt[:1], self.prompt[1:] + self.response)
 
 
 @dataclass(frozen=True)
 class Packed:
-    tokens: Tensor  # [tokens] every exchange end to end, without padding
+    """The exchanges of one micro-batch as tensors, end to end and without padding."""
+
+    tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens] from 0 in each exchange
-    response_index: Tensor  # [response tokens] where they are in `tokens`
+    response_index: Tensor  # [trained tokens] their indices in `tokens`
     lengths: list[int]
-    response_lengths: list[int]
+    response_lengths: list[int]  # the number of trained tokens of each exchange
     sharing: tuple[Tensor, Tensor] | None  # see `find_shared_prompts`
 
     @classmethod
@@ -51,19 +75,30 @@ class Packed:
         lengths = [item.size for item in exchanges]
         positions = torch.cat([torch.arange(length) for length in lengths])
         prompt_lengths = torch.tensor([len(item.prompt) for item in exchanges]).repeat_interleave(torch.tensor(lengths))
-        response_index = (positions >= prompt_lengths).nonzero()[:, 0]
-        response_lengths = [len(item.response) for item in exchanges]
+        response_index = only_trained((positions >= prompt_lengths).nonzero()[:, 0], exchanges)
+        response_lengths = [item.trained_tokens for item in exchanges]
         on_device = tokens.to(device), positions.to(device), response_index.to(device)
         return cls(*on_device, lengths, response_lengths, find_shared_prompts(exchanges, device))
 
     @property
     def predictor_index(self) -> Tensor:
-        """[response tokens] the position before each, whose output predicts it and values the state before it."""
+        """[trained tokens] the index of the token before each. Its output predicts the token, and gives its value."""
         return self.response_index - 1
 
 
+def only_trained(values: Tensor, exchanges: Sequence[Exchange]) -> Tensor:  # [response tokens] -> [trained tokens]
+    """Applies the exchanges' loss masks to a tensor that has an entry for each of their response tokens."""
+    if not any(item.observed for item in exchanges):
+        return values
+    return values[torch.cat([item.loss_mask() for item in exchanges])]
+
+
 def find_shared_prompts(exchanges: Sequence[Exchange], device: torch.device) -> tuple[Tensor, Tensor] | None:
-    """The places of the packed tokens that repeat no earlier prompt; and for every token, which of those it is."""
+    """Plans a pass that computes each distinct prompt once. Returns None if that would save too little.
+
+    The first tensor holds the indices of the packed tokens to compute: all but those of repeated prompts. The second
+    gives, for every packed token, the entry of the first tensor whose result it takes.
+    """
     spared = sum(len(item.prompt) for item in exchanges) - sum(map(len, {tuple(item.prompt) for item in exchanges}))
     if spared < sum(item.size for item in exchanges) * MIN_SHARED:
         return None
@@ -80,7 +115,7 @@ def find_shared_prompts(exchanges: Sequence[Exchange], device: torch.device) -> 
 
 
 def cut_by_tokens(indices: Sequence[int], sizes: Sequence[int], budget: int) -> list[list[int]]:
-    """Runs of at most `budget` tokens. An item that alone is larger gets a run of its own."""
+    """Cuts `indices` into consecutive batches of at most `budget` tokens. A larger item gets a batch of its own."""
     runs: list[list[int]] = []
     room = 0
     for index in indices:
@@ -93,7 +128,11 @@ def cut_by_tokens(indices: Sequence[int], sizes: Sequence[int], budget: int) -> 
 
 
 def plan_micro_batches(sizes: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
-    """For each rank, its micro-batches of item indices. All get equally many; an empty one means filler work."""
+    """Returns each rank's micro-batches, as lists of item indices, with about the same number of tokens on each rank.
+
+    Every rank gets the same number of micro-batches. An empty one stands for a dummy pass, which keeps a rank with
+    less work in step with the others.
+    """
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):

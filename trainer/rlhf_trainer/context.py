@@ -1,4 +1,4 @@
-"""What a phase that runs on ranks is built from: its request, its ranks and what prepare left for it."""
+"""What a training or evaluation phase is built from: its request, its ranks, and the inputs that prepare stored."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,8 @@ class Context:
     @classmethod
     @renamed_keywords(vigil="heartbeat")
     def start(cls, request: PhaseRequest, phase: GangPhase, heartbeat: Heartbeat | None = None) -> "Context":
-        # prepare has checked these too, but an edit of compute does not run it again.
+        """Joins the other ranks, and chooses the precision and the ZeRO stage."""
+        # prepare has made these checks too, but prepare does not run again after an edit of `compute`.
         check_device(request, phase)
         check_overrides(request.spec, phase)
         check_tracking(request.spec)
@@ -64,7 +65,7 @@ class Context:
         return self.request.run.inputs / self.request.digests[digest_name]
 
     def tables(self) -> tuple[Table, Table]:
-        """This phase's training rows and held-out rows."""
+        """Returns this phase's training rows and its held-out rows."""
         assert self.phase != "evaluate"
         folder = self.input(data_digest_name(self.phase))
         return Table(folder, "train"), Table(folder, "eval")
@@ -73,5 +74,6 @@ class Context:
         return self.request.folder_of(phase).model
 
     def policy_before(self, phase: TrainingPhase) -> Path:
+        """Returns the model that `phase` starts from: an earlier phase's result, or else spec.model."""
         earlier = self.spec.starts_from(phase)
         return self.model_of(earlier) if earlier else self.input(POLICY_MODEL)

@@ -31,12 +31,12 @@ def pairwise_loss(chosen: Tensor, rejected: Tensor) -> Tensor:  # [pairs], [pair
 
 
 def implicit_rewards(logprobs: Tensor, reference_logprobs: Tensor, beta: float) -> Tensor:  # each [pairs, 2]
-    """Of whole responses. DPO's loss is `pairwise_loss` of these."""
+    """Takes the summed log-probs of whole responses. DPO's loss is `pairwise_loss` of the two rewards of a pair."""
     return beta * (logprobs - reference_logprobs)
 
 
 def span_loss(
-    chosen: Tensor,  # [chosen tokens] the score at each
+    chosen: Tensor,  # [chosen tokens] the score after each token
     rejected: Tensor,  # [rejected tokens]
     shared: int,  # how many tokens the two responses have in common at their start
 ) -> Tensor:  # [] the mean over positions; past its end, the shorter response keeps its last score
@@ -63,12 +63,15 @@ def kl_loss(
     old_logprobs: Tensor,  # [tokens]
     reference_logprobs: Tensor,  # [tokens]
 ) -> Tensor:  # [tokens]
-    """Without the ratio, the gradient would be that of the KL taken the other way round."""
+    """Estimates KL(policy || reference) with the k3 estimator, weighted by the importance ratio.
+
+    Without that ratio, the gradient would be that of KL(reference || policy).
+    """
     return approximate_kl(reference_logprobs, logprobs) * (logprobs - old_logprobs).exp()
 
 
 def token_weights(lengths: list[int], average: LossAverage, longest: int) -> list[float]:
-    """For each response, what its tokens count for, so that a mean over all tokens becomes the average asked for."""
+    """Returns a weight for each response's tokens, such that the weighted mean over all tokens is ppo.lossAverage."""
     mean_length = sum(lengths) / len(lengths)
     return [
         mean_length / {"token": mean_length, "sequence": length, "constant": longest}[average] for length in lengths
@@ -92,6 +95,6 @@ def outside_clip_range(
     return ((change < -clip_range) | (change > (upper_clip_range or clip_range))).float()
 
 
-def approximate_kl(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:  # [tokens] never negative, and unbiased
+def approximate_kl(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:  # [tokens] the k3 estimator, never negative
     log_ratio = logprobs - old_logprobs
     return log_ratio.expm1() - log_ratio

@@ -1,4 +1,4 @@
-"""What changes from step to step. All of it follows from the seed and the step's number, which starts at 1."""
+"""Row order, random seeds and schedules. Each follows from the job's seed and the step's number, which starts at 1."""
 
 import math
 import random
@@ -25,12 +25,17 @@ class Stream(IntEnum):
     VERDICT = 7
 
 
+def stream_seed(seed: int, stream: Stream, step: int, index: int = 0) -> tuple[int, ...]:
+    """Returns the seed for one purpose at one step. `index` tells apart, for instance, the responses of that step."""
+    return seed, int(stream), step, index
+
+
 def random_stream(seed: int, stream: Stream, step: int, index: int = 0) -> np.random.Generator:
-    return np.random.default_rng([seed, stream, step, index])
+    return np.random.default_rng(stream_seed(seed, stream, step, index))
 
 
 def seed_global_streams(seed: int, step: int, rank: int) -> None:
-    """We draw nothing from these, but a reward function may, and a resumed run must draw the same."""
+    """Seeds Python's, numpy's and torch's global generators, so that a reward that uses them repeats on a resume."""
     drawn = int(random_stream(seed, Stream.GLOBAL, step, rank).integers(2**32))
     random.seed(drawn)
     np.random.seed(drawn)
@@ -44,13 +49,13 @@ def _shuffled(rows: int, seed: int, stream: Stream, epoch: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowOrder:
-    """Epoch after epoch, each shuffled afresh. A batch may span two, so no row is skipped or repeated early."""
+    """The rows of each step. Every epoch is shuffled anew, and a batch may span two epochs, so no row is skipped."""
 
     rows: int
     batch_size: int
     seed: int
     stream: Stream = Stream.ROWS
-    limit: int | None = None  # the rows to give in all; the last batch may be short
+    limit: int | None = None  # the total number of rows to give, over all epochs; the last batch may be short
 
     def batch(self, step: int) -> list[int]:
         end = step * self.batch_size
@@ -67,7 +72,7 @@ def total_steps(settings: Training, rows: int) -> int:
 
 
 def ppo_steps(ppo: Ppo, prompts: int) -> int:
-    """Refuses a run in which the critic's warm-up would take every step."""
+    """Returns the number of PPO steps, and refuses a run in which the critic's warm-up would take all of them."""
     steps = total_steps(ppo, prompts * ppo.samples_per_prompt)
     if ppo.critic.warmup_steps >= steps:
         raise InvalidSpec(

@@ -1,4 +1,4 @@
-"""A phase's compute settings, with the ZeRO stage chosen for the GPUs at hand where the spec leaves it open."""
+"""Chooses the ZeRO stage that fits the GPUs at hand, for a phase whose spec sets none."""
 
 import logging
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_api.training import Training
-from rlhf_trainer.batch import Exchange
+from rlhf_trainer.batch import Exchange, Item
 from rlhf_trainer.engine.runner import ItemT, Runner
 from rlhf_trainer.engine.setup import Placement, training_config
 from rlhf_trainer.engine.shards import TrainingState
@@ -25,8 +25,28 @@ ADAM_BETAS = (0.9, 0.95)
 
 @dataclass(frozen=True)
 class LossOutput:
-    loss: Tensor  # [units] one for each token or pair, unreduced
+    """What a loss function returns for one micro-batch. A unit is what the loss is averaged over: a token or a pair."""
+
+    loss: Tensor  # [units] unreduced
     metrics: dict[str, Tensor] = field(default_factory=dict)  # [units] each
+
+
+@dataclass(frozen=True)
+class _KeptPass:
+    """This rank's one forward pass over its part of `exchanges`, with its autograd graph."""
+
+    exchanges: Sequence[Exchange]  # of all ranks, so that all decide alike whether to reuse their pass
+    options: dict[str, Any]
+    output: Any
+
+    def is_over(self, items: Sequence[Item]) -> bool:
+        exchanges = [getattr(item, "exchange", item) for item in items]
+        return list(map(id, exchanges)) == list(map(id, self.exchanges))
+
+    def was_made_with(self, options: dict[str, Any]) -> bool:
+        """Entropies that were not asked for do no harm."""
+        spare = {"with_entropy": True} if self.options.get("with_entropy") else {}
+        return options | spare == self.options
 
 
 class Learner(Runner):
@@ -37,7 +57,8 @@ class Learner(Runner):
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         groups = _parameter_groups(network, settings.weight_decay)
         self._optimizer = torch.optim.AdamW(groups, lr=0.0, betas=ADAM_BETAS, fused=True)
-        # Unwrapped, DeepSpeed would clip without telling us the norm, and step on a gradient that is not finite.
+        # At ZeRO-0 in fp32, DeepSpeed does not wrap the optimiser. It would then clip without telling us the norm, and
+        # step on a gradient that is not finite, so we clip there ourselves.
         self._is_wrapped = placement.compute.stage > 0 or placement.dtype != torch.float32
         self._max_grad_norm = settings.max_grad_norm
         config = training_config(placement, settings.max_grad_norm if self._is_wrapped else 0.0)
@@ -50,11 +71,39 @@ class Learner(Runner):
         self.state = TrainingState(engine, self._optimizer, self.weights, placement)
         self.scales_loss = placement.dtype == torch.float16
         self.grad_norm = 0.0
+        self._kept: _KeptPass | None = None
+        self._reusable: _KeptPass | None = None  # set only within an `accumulate` over the same exchanges
+
+    def score_before_update(
+        self, exchanges: Sequence[Exchange], batch_size: int, learners: int = 1, **options: Any
+    ) -> Tensor:
+        """Returns the same as `token_outputs`, and saves the next `accumulate` its forward pass where it can.
+
+        It can where the exchanges are one batch, and all `learners` that do this fit one micro-batch's memory together.
+        An `accumulate` over any other exchanges, or in another order, simply makes its own passes.
+        """
+        if len(exchanges) > batch_size or not self.fits(exchanges, 1 / learners):
+            return self.token_outputs(exchanges, batch_size, **options)
+
+        @torch.enable_grad()
+        def forward_and_keep(micro_batch: list[Exchange]) -> Any:
+            self._kept = _KeptPass(list(exchanges), options, self.forward(micro_batch, **options))
+            return self._kept.output
+
+        return self._token_outputs(exchanges, batch_size, forward_and_keep)
+
+    def forward(self, exchanges: Sequence[Exchange], **options: Any) -> Any:
+        kept, self._reusable = self._reusable, None
+        return kept.output if kept and kept.was_made_with(options) else super().forward(exchanges, **options)
 
     def accumulate(
         self, items: Sequence[ItemT], compute: Callable[[list[ItemT]], LossOutput], units: int
     ) -> dict[str, float]:
-        """Adds the gradient of the loss's mean over `units`, counted over all ranks. Returns the metrics' means."""
+        """Adds the gradient of the summed loss divided by `units`, and returns the mean of each metric.
+
+        `units` is the number of tokens or pairs on all ranks together, so the split into micro-batches changes nothing.
+        """
+        self._reusable, self._kept = self._kept if self._kept and self._kept.is_over(items) else None, None
         sums: Counter[str] = Counter()
         for indices, micro_batch in self._micro_batches(items):
             terms = compute(micro_batch)
@@ -70,8 +119,8 @@ class Learner(Runner):
             group["lr"] = value_head_rate if group["value_head"] else rate
 
     def step(self, may_apply: Callable[[], bool] = lambda: True) -> bool:
-        """Returns whether the weights changed. `may_apply` is asked only if the gradient is finite."""
-        applied = False
+        """Takes an optimiser step if the gradient is finite and `may_apply()` agrees. Returns whether it did."""
+        applied, self._kept = False, None
         adam_step = self._optimizer.step
 
         @cache
@@ -82,7 +131,7 @@ class Learner(Runner):
                 self.grad_norm = float(self._deepspeed.optimizer._global_grad_norm)
             return math.isfinite(self.grad_norm) and may_apply()
 
-        # DeepSpeed reaches the optimiser, once for each group, only after its own check for overflow.
+        # DeepSpeed calls the optimiser only after its own check for overflow, and once for each parameter group.
         def guarded_step(*_: object) -> None:
             nonlocal applied
             if applied := decide():
@@ -98,7 +147,7 @@ class Learner(Runner):
         return applied
 
     def step_metrics(self, prefix: str = "") -> dict[str, float]:
-        """The last step's gradient norm. In fp16 an overflow is routine, and shows as a skipped step instead."""
+        """Returns the last step's gradient norm. An overflow in fp16 is routine, and shows as skipped_fraction."""
         if self.scales_loss and not math.isfinite(self.grad_norm):
             return {}
         return {f"{prefix}grad_norm": self.grad_norm}
@@ -113,11 +162,11 @@ def accumulate_language_model(learner: Learner, exchanges: Sequence[Exchange], w
         # A shared value head must take part in every backward pass, or ZeRO waits for its gradient.
         return LossOutput(weight * loss + 0 * output.values, {"loss": loss})
 
-    return learner.accumulate(exchanges, terms, units=sum(len(item.response) for item in exchanges))["loss"]
+    return learner.accumulate(exchanges, terms, units=sum(item.trained_tokens for item in exchanges))["loss"]
 
 
 def step_together(learners: Sequence[Learner]) -> bool:
-    """In fp16, an overflow in one learner skips them all, so that none moves on data that another has not seen."""
+    """Steps the actor and the critic. In fp16, an overflow in either skips both, so they learn from the same data."""
     if len(learners) == 1 or not learners[0].scales_loss:
         return all([learner.step() for learner in learners])  # noqa: C419 - each must step
     first, second = learners

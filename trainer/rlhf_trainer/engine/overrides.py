@@ -1,4 +1,4 @@
-"""Checks compute.deepspeed with DeepSpeed's own parser, which alone would pass over a misspelt top-level key."""
+"""Checks compute.deepspeed with DeepSpeed's own parser, and refuses the misspelt keys that it would ignore."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from rlhf_api.spec import GangPhase, Spec
 
 
 class _Watched(dict[str, Any]):
-    """Notes which keys are asked for."""
+    """A config that records which keys DeepSpeed reads, so that a key it ignores can be refused."""
 
     def __init__(self, entries: dict[str, Any]) -> None:
         super().__init__(entries)
@@ -28,7 +28,7 @@ def check_overrides(spec: Spec, phase: GangPhase) -> None:
     compute, field = spec.compute_for(phase), compute_field(spec, phase, "deepspeed")
     if not compute.deepspeed:
         return
-    from deepspeed.runtime.config import DeepSpeedConfig  # slow to import, and prepare needs it for this alone
+    from deepspeed.runtime.config import DeepSpeedConfig  # slow to import, and prepare needs it only here
 
     zero = {**compute.deepspeed.get("zero_optimization", {}), "stage": compute.stage}
     config = _Watched({"train_micro_batch_size_per_gpu": 1, **compute.deepspeed, "zero_optimization": zero})

@@ -1,11 +1,12 @@
-"""Running a network over a step's items, shared out among the ranks.
+"""Runs a network over a step's items, which are divided among the ranks.
 
-Every rank holds all of a step's items and draws up the same plan. So each knows how many passes the busiest
-makes, and matches them with filler work: under ZeRO a pass is a collective call.
+Every rank holds all of a step's items and computes the same plan of micro-batches. A rank with fewer micro-batches
+than the busiest one makes up the difference with dummy passes, because under ZeRO a pass is a collective call.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import deepspeed
@@ -23,22 +24,27 @@ class Runner:
     def __init__(self, network: Network, engine: Callable[..., Any], placement: Placement) -> None:
         self._engine, self._ranks = engine, placement.ranks
         self._ranks.heartbeat.beat()
-        # The general path makes a pass for each sequence, so only one item at a time keeps the ranks in step.
+        # A model that cannot be packed takes one pass for each sequence, so the ranks stay in step only with one item
+        # in each micro-batch.
         self._budget = placement.compute.micro_batch_tokens if network.packs else 1
 
     def forward(self, exchanges: Sequence[Exchange], **options: Any) -> Any:
         return self._engine(Packed.of(exchanges, self._ranks.device), **options)
 
     def response_logprobs(self, exchanges: Sequence[Exchange], **options: Any) -> torch.Tensor:  # [exchanges]
-        """Of the whole of each response, from one pass of a policy."""
-        by_response = self.forward(exchanges, **options).logprobs.split([len(item.response) for item in exchanges])
+        """Returns the summed log-prob of each response's trained tokens, from one pass of a policy."""
+        by_response = self.forward(exchanges, **options).logprobs.split([item.trained_tokens for item in exchanges])
         return torch.stack([tokens.sum() for tokens in by_response])
 
     @torch.no_grad()
     def infer(
         self, items: Sequence[ItemT], compute: Callable[[list[ItemT]], Sequence[R]], may_abandon: bool = False
     ) -> list[R]:
-        """A result for each item, on every rank. `compute` calls `forward` once, and returns values on the CPU."""
+        """Returns a result for each item, on every rank.
+
+        `compute` gets one micro-batch, calls `forward` once, and returns a value on the CPU for each item. With
+        `may_abandon`, a request to stop raises Cancelled between two micro-batches.
+        """
         results: dict[int, R] = {}
         for indices, micro_batch in self._micro_batches(items):
             if may_abandon:
@@ -46,8 +52,27 @@ class Runner:
             results.update(zip(indices, compute(micro_batch), strict=False))
         return self._ranks.merge(results)
 
+    def token_outputs(self, exchanges: Sequence[Exchange], batch_size: int, **options: Any) -> torch.Tensor:
+        """Returns [outputs, trained tokens] on every rank's CPU: three outputs for a policy, and one for a scorer.
+
+        Give the `batch_size` that the updates will use. The same shapes round alike, so PPO's first ratio is exactly 1.
+        """
+        return self._token_outputs(exchanges, batch_size, partial(self.forward, **options))
+
+    def _token_outputs(
+        self, exchanges: Sequence[Exchange], batch_size: int, forward: Callable[[list[Exchange]], Any]
+    ) -> torch.Tensor:
+        def by_exchange(micro_batch: list[Exchange]) -> list[torch.Tensor]:
+            output = forward(micro_batch)
+            rows = torch.stack(output if isinstance(output, tuple) else [output]).detach().cpu()
+            # Copies, since pickling a view would send its whole tensor to the other ranks.
+            return [part.clone() for part in rows.split([item.trained_tokens for item in micro_batch], dim=1)]
+
+        batches = (exchanges[start : start + batch_size] for start in range(0, len(exchanges), batch_size))
+        return torch.cat([part for batch in batches for part in self.infer(batch, by_exchange)], dim=1)
+
     def fits(self, items: Sequence[Item], share: float) -> bool:
-        """Whether every rank takes its items in one pass, within this share of a micro-batch."""
+        """Whether every rank's part of the items fits one pass of at most `share` times microBatchTokens."""
         loads = (sum(items[index].size for indices in plan for index in indices) for plan in self._plans(items))
         return max(loads) <= self._budget * share
 
@@ -55,14 +80,14 @@ class Runner:
         return plan_micro_batches([item.size for item in items], self._ranks.size, self._budget)
 
     def _micro_batches(self, items: Sequence[ItemT]) -> Iterator[tuple[list[int], list[ItemT]]]:
-        """This rank's work. Filler comes with no indices."""
+        """Yields this rank's micro-batches with their items' indices. A dummy pass has one item and no indices."""
         for indices in self._plans(items)[self._ranks.rank]:
             self._ranks.heartbeat.beat()
             yield indices, [items[index] for index in indices] or [min(items, key=lambda item: item.size)]
 
 
 class Frozen(Runner):
-    """A model that only scores. It is sharded under ZeRO-3, and may wait in host memory between uses."""
+    """A model that is not trained. It is sharded under ZeRO-3, and with `offload: [frozen]` waits in host memory."""
 
     def __init__(self, network: Network, placement: Placement) -> None:
         network.requires_grad_(False)

@@ -27,7 +27,7 @@ class _Share:
 
 
 class TrainingState:
-    """A learner's part of a checkpoint."""
+    """What a checkpoint holds of one learner: float32 weights, Adam's moments, its step count and the loss scale."""
 
     def __init__(self, engine: Any, adam: torch.optim.Optimizer, weights: Weights, placement: Placement) -> None:
         self._wrapper, self._adam, self._weights, self._placement = engine.optimizer, adam, weights, placement
@@ -42,7 +42,7 @@ class TrainingState:
                 yield TensorShard(
                     f"{moment}/{name}", share.start, share.of(self._adam_state(share.master)[moment]), saved
                 )
-        # The weights that compute are the float32 ones, rounded.
+        # The 16-bit weights are not saved. On a resume they are filled from the saved float32 weights.
         for piece in self._weights.held():
             yield TensorShard(f"weight/{piece.name}", piece.start, piece.values, saved=False)
 
@@ -68,7 +68,7 @@ class TrainingState:
         return self._wrapper.loss_scaler
 
     def _adam_state(self, master: Tensor) -> dict[str, Tensor]:
-        """Adam allocates this at its first step, which may be yet to come."""
+        """Returns Adam's state for a tensor, and allocates it if Adam has not yet taken its first step."""
         state: dict[str, Tensor] = self._adam.state[master]
         if not state:
             state.update({moment: torch.zeros_like(master) for moment in _MOMENTS}, step=master.new_zeros(()))

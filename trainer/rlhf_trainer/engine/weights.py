@@ -28,16 +28,16 @@ class Weights:
             yield
 
     def forget_gathered(self) -> None:
-        """ZeRO-3 keeps small weights whole between passes."""
+        """Drops the whole copies of small weights that ZeRO-3 keeps between passes."""
         if self._sharded:
             self._engine.empty_partition_cache()
 
     def held(self) -> list[TensorShard]:
-        """All that this rank has of the trained weights: its shards without their padding, or the whole."""
+        """Returns this rank's part of each trained weight: under ZeRO-3 its shard without padding, else all of it."""
         return [self._piece(name, parameter) for name, parameter in self.trained.items()]
 
     def owned(self) -> list[TensorShard]:
-        """As `held`, but each element on one rank only."""
+        """Like `held`, but no element is on two ranks: weights that are not sharded belong to rank 0."""
         return self.held() if self._sharded or self._ranks.is_leader else []
 
     def local(self) -> list[Tensor]:
@@ -48,7 +48,10 @@ class Weights:
         return all(self._ranks.gather(not extremes or bool(torch.stack(extremes).isfinite().all())))
 
     def export(self, copies: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
-        """The model's whole state on the leader, and nothing elsewhere. `copies` stand in for `local()`."""
+        """Returns the model's whole state dict on rank 0, and an empty one on the others.
+
+        `copies`, such as a moving average, are exported in place of the tensors that `local()` returns.
+        """
         replaced = dict(zip(map(id, self.trained.values()), copies or (), strict=False))
         whole: dict[int, Tensor] = {}  # by identity, so that tied weights stay one tensor
         state = self._network.model.state_dict(keep_vars=True)

@@ -21,7 +21,7 @@ from rlhf_trainer.storage.fence import Fence
 
 
 class ReferenceLogprobs(PlainState):
-    """Of each row's two responses. They are in every checkpoint, since by then the weights have moved."""
+    """The reference's log-probs of each row's two responses. Checkpoints hold them: the weights have moved on."""
 
     def __init__(self, rows: int, is_leader: bool) -> None:
         self.values, self._is_leader = torch.zeros(rows, 2), is_leader
@@ -72,7 +72,7 @@ class DpoPhase:
         return NOTHING_KEPT
 
     def _compute_reference(self) -> None:
-        """Only for the rows that the run will reach, and in its own batches: the same shapes round alike."""
+        """Scores the rows that the run will reach, in the batches that it will use, since equal shapes round alike."""
         first_epoch = -(-len(self._train) // self._settings.batch_size)
         for step in reversed(range(1, min(self.total_steps, first_epoch) + 1)):
             rows = self._order.batch(step)
@@ -81,7 +81,7 @@ class DpoPhase:
     def _infer(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] on the CPU
         return torch.tensor(self._actor.infer(pairs, lambda items: self._logprobs(items).tolist(), may_abandon=True))
 
-    def _logprobs(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] of the whole of each response
+    def _logprobs(self, pairs: list[Pair]) -> Tensor:  # [pairs, 2] summed over each response
         return self._actor.response_logprobs(both_sides(pairs)).view(-1, 2)
 
     def _terms(self, pairs: list[Pair]) -> LossOutput:

@@ -1,4 +1,4 @@
-"""A preference, as the reward model and DPO learn from it."""
+"""Preference pairs, as the reward model and DPO train on them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from rlhf_trainer.data.tables import Table
 class Pair:
     chosen: Exchange
     rejected: Exchange
-    row: int = 0  # in its table
+    row: int = 0  # the pair's index in its table
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ from rlhf_trainer.rewards.trained import score_exchanges
 from rlhf_trainer.schedule import RowOrder, supervised_order, total_steps
 from rlhf_trainer.storage.fence import Fence
 
-# How many chosen answers set the offset that brings their mean score to 0.
+# Saved scores are shifted so that the mean score of this many chosen answers is 0.
 OFFSET_SAMPLE = 256
 
 
@@ -66,7 +66,7 @@ class RewardPhase:
 
     def _terms(self, pairs: list[Pair]) -> LossOutput:
         exchanges = both_sides(pairs)
-        lengths = [len(exchange.response) for exchange in exchanges]
+        lengths = [exchange.trained_tokens for exchange in exchanges]
         scores = self._learner.forward(exchanges)
         chosen, rejected = pool_scores(scores, lengths, self._settings.pooling).view(-1, 2).T
         if self._settings.loss == "span":

@@ -41,7 +41,7 @@ class SftPhase:
         def losses(micro_batch: list[Exchange]) -> list[float]:
             return language_model_loss(self._actor.response_logprobs(micro_batch)).tolist()
 
-        tokens = sum(len(item.response) for item in exchanges)
+        tokens = sum(item.trained_tokens for item in exchanges)
         loss = sum(self._actor.infer(exchanges, losses, may_abandon=True)) / tokens
         return Evaluation({"eval_loss": loss}, answer_held_out(self._actor, self._codec, self._held_out, step))
 

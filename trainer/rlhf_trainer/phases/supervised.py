@@ -27,7 +27,7 @@ def apply_gradient(
     metrics = {**metrics, "learning_rate": rate, **learner.step_metrics()}
     if learner.scales_loss:
         metrics["skipped_fraction"] = float(not applied)
-    # Weights that break earlier show in the next step's loss.
+    # Only the last step needs this check: earlier, weights that are not finite show in the next step's loss.
     broken = step == steps and not learner.weights.are_finite()
     return StepResult(metrics, sum(item.size for item in items), "the weights are not finite" if broken else None)
 

@@ -1,4 +1,4 @@
-"""What PPO carries from one step to the next, besides its weights."""
+"""The state that PPO carries between steps besides its models, and the guards that end a run which diverges."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class RunningMoments(PlainState):
 
 
 class WeightCopy(PlainState):
-    """A copy in host memory of the pieces that this rank owns."""
+    """A copy, in host memory, of the shards of the policy that this rank owns."""
 
     def __init__(self, pieces: Sequence[TensorShard], dtype: torch.dtype | None = None) -> None:
         self._pieces = [replace(piece, values=piece.values.to("cpu", dtype, copy=True)) for piece in pieces]
@@ -58,7 +58,7 @@ class WeightCopy(PlainState):
 
 
 class MovingAverage(WeightCopy):
-    """In float32: in bf16, a small share of a small change rounds to nothing."""
+    """The exponential moving average of the weights. It is kept in float32, since in bf16 its updates round to 0."""
 
     def __init__(self, pieces: Sequence[TensorShard], decay: float) -> None:
         super().__init__(pieces, torch.float32)
@@ -70,7 +70,7 @@ class MovingAverage(WeightCopy):
 
 
 class BestWeights(WeightCopy):
-    """The weights whose responses have scored highest."""
+    """The weights whose rollout has had the highest mean reward. They are saved if the run diverges."""
 
     remembered = ("reward", "steps")
     reward: float | None = None
@@ -84,6 +84,7 @@ class BestWeights(WeightCopy):
 
 
 def find_breach(guards: Guards, kl: float, entropy: float) -> str | None:
+    """Returns a description of the guard that these figures violate, or None if they violate none."""
     if not math.isfinite(kl + entropy):
         return "the policy's outputs are not finite; try a lower spec.ppo.learningRate"
     if guards.max_kl is not None and kl > guards.max_kl:

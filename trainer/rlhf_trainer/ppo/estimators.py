@@ -1,5 +1,6 @@
-"""The ways from a scored rollout to advantages. This is all that tells PPO, GRPO and RLOO apart."""
+"""The advantage estimators. PPO (GAE), GRPO and RLOO differ only in which of these they use."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from rlhf_trainer.advantages import (
     sum_by_response,
     whiten,
 )
-from rlhf_trainer.ppo.collect import Rollout
+from rlhf_trainer.ppo.scoring import Rollout
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,28 @@ def _rloo(rollout: Rollout, rewards: Tensor, ppo: Ppo) -> Estimate:
 
 
 def _within_groups(rollout: Rollout, rewards: Tensor, ppo: Ppo, compare: Callable[[Tensor], Tensor]) -> Estimate:
-    """Every rank holds the whole rollout, so it does not matter which of them sampled a group's responses."""
-    groups = sum_by_response(rewards.double(), rollout.lengths).view(-1, ppo.samples_per_prompt)
-    advantages = compare(groups).flatten().float().repeat_interleave(torch.tensor(rollout.lengths))
-    scores = rollout.scores.totals.view_as(groups)
-    all_equal = float((scores == scores[:, :1]).all(1).double().mean())
-    return Estimate(advantages, torch.zeros_like(advantages), {"equal_group_fraction": all_equal})
+    """Gives each token its response's advantage. `compare` maps [groups, samples] rewards to advantages."""
+    totals = sum_by_response(rewards.double(), rollout.lengths)
+    advantages, all_equal = torch.zeros_like(totals), []
+    for members in _groups_by_size(rollout, ppo.samples_per_prompt):
+        if members.shape[1] > 1:  # a lone response has nothing to be compared with
+            advantages[members] = compare(totals[members])
+        scores = rollout.scores.totals[members]
+        all_equal.append((scores == scores[:, :1]).all(1))
+    by_token = advantages.float().repeat_interleave(torch.tensor(rollout.lengths))
+    metrics = {"equal_group_fraction": float(torch.cat(all_equal).double().mean())}
+    return Estimate(by_token, torch.zeros_like(by_token), metrics)
 
 
-# Each takes the rollout, and the reward of each of its tokens.
+def _groups_by_size(rollout: Rollout, samples_per_prompt: int) -> list[Tensor]:
+    """Returns the responses' indices as one [groups, samples] tensor for each size of group."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for index, item in enumerate(rollout.completions):
+        # Only the released score_rollout gives no ids, and its callers keep each group's responses together.
+        groups[index // samples_per_prompt if item.group is None else item.group].append(index)
+    sizes = sorted({len(members) for members in groups.values()})
+    return [torch.tensor([members for members in groups.values() if len(members) == size]) for size in sizes]
+
+
+# By ppo.advantage. Each estimator takes the rollout, the reward of each trained token, and the settings.
 ESTIMATORS: dict[str, Callable[[Rollout, Tensor, Ppo], Estimate]] = {"gae": _with_critic, "grpo": _grpo, "rloo": _rloo}

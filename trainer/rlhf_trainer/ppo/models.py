@@ -1,4 +1,4 @@
-"""PPO's models, and which of them the settings call for."""
+"""Loads the models that PPO's settings call for: the actor, the critic, the reference and the rewards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -26,6 +26,11 @@ class Models:
     reference: Reference | None  # None: there is no KL penalty
     rewards: Rewards
 
+    @property
+    def learners(self) -> int:
+        """The number of models that are trained."""
+        return 2 if self.critic else 1
+
 
 def load_models(context: Context) -> Models:
     ppo, placement = context.spec.ppo, context.placement
@@ -40,6 +45,7 @@ def load_models(context: Context) -> Models:
 
 
 def _critic_start(context: Context, codec: ChatTokenizer) -> Path | None:
+    """Returns the model that the critic starts from, or None if that is the policy."""
     if context.spec.ppo.critic.model:
         return context.input(CRITIC_MODEL)
     if "reward" not in context.spec.phases:

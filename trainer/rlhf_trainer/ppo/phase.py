@@ -1,8 +1,8 @@
-"""PPO, GRPO and RLOO: each step collects experience with the current policy, then learns from it."""
+"""PPO, GRPO and RLOO: each step takes episodes, prepares them, learns from them, and publishes the new weights."""
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from rlhf_api.pipeline import PRETRAIN_DATA
 from rlhf_api.runs import Sample
 from rlhf_trainer.advantages import score_scale, shape_scores, token_rewards
-from rlhf_trainer.batch import Exchange
+from rlhf_trainer.batch import Exchange, only_trained
 from rlhf_trainer.checkpoints.state import Stateful
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.conversation import shown
@@ -20,11 +20,13 @@ from rlhf_trainer.data.tables import Table
 from rlhf_trainer.loop import SAMPLE_COUNT, Evaluation, StepResult
 from rlhf_trainer.models.card import model_card
 from rlhf_trainer.models.saving import save_model
-from rlhf_trainer.ppo.collect import KeptPasses, Rollout, can_keep_passes, score_rollout, with_critic
 from rlhf_trainer.ppo.controls import BestWeights, KlController, MovingAverage, RunningMoments, find_breach
 from rlhf_trainer.ppo.estimators import ESTIMATORS
 from rlhf_trainer.ppo.models import load_models
+from rlhf_trainer.ppo.scoring import Rollout, score_episodes, with_critic
 from rlhf_trainer.ppo.update import Experience, StepSettings, build_experience, mini_batches, update
+from rlhf_trainer.rollout.episodes import Episode, SingleTurn
+from rlhf_trainer.rollout.source import ColocatedRollouts, RolloutSource
 from rlhf_trainer.schedule import RowOrder, Stream, clip_range_at, learning_rate_factor, ppo_steps, temperature_at
 from rlhf_trainer.storage.fence import Fence
 
@@ -32,18 +34,25 @@ from rlhf_trainer.storage.fence import Fence
 MAX_EVAL_PROMPTS = 256
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    experience: list[Experience]  # empty if a guard was violated
+    metrics: dict[str, float]
+    violation: str | None = None
+
+
 class PpoPhase:
     def __init__(self, context: Context) -> None:
         self._context, self._ppo = context, context.spec.ppo
-        ppo, seed = self._ppo, context.spec.seed
-        self._prompts, self._held_out = context.tables()
-        self._order = RowOrder(len(self._prompts), ppo.batch_size // ppo.samples_per_prompt, seed)
+        ppo = self._ppo
+        prompts, self._held_out = context.tables()
         self._mini_batch_size = ppo.mini_batch_size or ppo.batch_size
-        self.total_steps = ppo_steps(ppo, len(self._prompts))
+        self.total_steps = ppo_steps(ppo, len(prompts))
         self._documents = Table(context.input(PRETRAIN_DATA), "train") if ppo.pretrain_coefficient else None
 
         self._models = load_models(context)
         self._weights = self._models.actor.weights
+        self._rollouts: RolloutSource = ColocatedRollouts(self._models.actor.generator, prompts, context.spec)
         self._kl, self._moments = KlController(ppo.kl), RunningMoments()
         self._best = BestWeights(self._weights.owned())
         self._average = MovingAverage(self._weights.owned(), ppo.ema_decay) if ppo.ema_decay else None
@@ -54,61 +63,44 @@ class PpoPhase:
             "scores": self._moments,
             "best": self._best,
             "ema": self._average,
+            **self._rollouts.states,
         }
         self.states = {name: state for name, state in states.items() if state}
 
     def step(self, step: int) -> StepResult:
-        ppo, models = self._ppo, self._models
-        settings = StepSettings(
-            temperature=temperature_at(ppo, step),
-            clip_range=clip_range_at(ppo, step, self.total_steps),
-            trains_actor=step > ppo.critic.warmup_steps,
-            kl_in_loss=self._kl.coefficient if ppo.kl_is_in_loss else 0.0,
-            longest_response=self._context.spec.data.max_response_tokens,
-        )
-        rows = [row for row in self._order.batch(step) for _ in range(ppo.samples_per_prompt)]
         started = time.perf_counter()
-        prompts = [self._prompts.segments(row)[0] for row in rows]
-        exchanges = models.actor.sample(prompts, settings.temperature, Stream.ROLLOUT, step)
-        sampled, tokens = time.perf_counter(), sum(exchange.size for exchange in exchanges)
+        episodes = self._rollouts.take(step)
+        taken_at, tokens = time.perf_counter(), sum(episode.exchange.size for episode in episodes)
 
-        keep = can_keep_passes(models, exchanges, self._mini_batch_size)
-        rollout = self._score(exchanges, self._prompts, rows, settings.temperature, keep and settings.trains_actor)
-        metrics = rollout.metrics()
-        if breach := find_breach(ppo.guards, metrics.get("kl", 0.0), metrics["entropy"]):
-            return StepResult(metrics, tokens, breach)
-        self._best.offer(self._weights.local(), metrics["reward"], steps=step - 1)
-        rollout = with_critic(models, rollout, self._mini_batch_size, keep)
-        rewards = self._token_rewards(rollout, self._kl.coefficient - settings.kl_in_loss)
-        estimate = ESTIMATORS[ppo.advantage](rollout, rewards, ppo)
-        scored = time.perf_counter()
+        settings = self._settings_for(step, episodes)
+        prepared = self._prepare(episodes, settings)
+        if prepared.violation:
+            return StepResult(prepared.metrics, tokens, prepared.violation)
+        prepared_at = time.perf_counter()
 
-        metrics |= self._set_learning_rates(step)
-        metrics |= self._learn(build_experience(rollout, estimate), step, settings, rollout.kept)
+        metrics = prepared.metrics | self._learn(prepared.experience, step, settings)
         metrics |= {
-            **estimate.metrics,
-            "kl_coefficient": self._kl.coefficient,
-            "temperature": settings.temperature,
-            "clip_range": settings.clip_range,
-            "rollout_seconds": sampled - started,
-            "score_seconds": scored - sampled,
-            "update_seconds": time.perf_counter() - scored,
+            "rollout_seconds": taken_at - started,
+            "score_seconds": prepared_at - taken_at,
+            "update_seconds": time.perf_counter() - prepared_at,
         }
-        self._kl.update(metrics.get("kl", 0.0), len(exchanges))
-        broken = not self._weights.are_finite()
-        return StepResult(metrics, tokens, "the weights are not finite; try a lower learningRate" if broken else None)
+        self._kl.update(metrics.get("kl", 0.0), len(episodes))
+        if not self._weights.are_finite():
+            return StepResult(metrics, tokens, "the weights are not finite; try a lower learningRate")
+
+        self._rollouts.publish(step, self._weights)
+        return StepResult(metrics, tokens)
 
     def evaluate(self, step: int) -> Evaluation:
         if not (rows := self._held_out.distinct_prompts(MAX_EVAL_PROMPTS)):
             return Evaluation({})
         temperature, size = temperature_at(self._ppo, max(step, 1)), self._ppo.batch_size
-        prompts = [self._held_out.segments(row)[0] for row in rows]
-        exchanges: list[Exchange] = []
-        # The same random numbers each time, so that only the policy differs between evaluations.
-        for start in range(0, len(prompts), size):
-            batch = prompts[start : start + size]
-            exchanges += self._models.actor.sample(batch, temperature, Stream.EVALUATION, 0, first_index=start)
-        rollout = self._score(exchanges, self._held_out, rows, temperature)
+        held_out = SingleTurn(self._models.actor.generator, self._held_out, self._context.spec, Stream.EVALUATION)
+        episodes: list[Episode] = []
+        for start in range(0, len(rows), size):
+            # Always with the seeds of step 0, so that only the policy differs between two evaluations.
+            episodes += held_out.play(rows[start : start + size], 0, temperature, step, first_group=start)
+        rollout = score_episodes(self._models, episodes, self._mini_batch_size, trains_actor=False)
         metrics = rollout.metrics()
         samples = [
             Sample(step=step, prompt=shown(completion.prompt), response=completion.text, reward=score)
@@ -135,18 +127,34 @@ class PpoPhase:
         )
         return f"The best model from before it, {which}, is kept."
 
-    def _score(
-        self, exchanges: list[Exchange], table: Table, rows: Sequence[int], temperature: float, keep: bool = False
-    ) -> Rollout:
-        notes = [table.note(row) for row in rows]
-        return score_rollout(self._models, exchanges, notes, temperature, self._mini_batch_size, keep)
+    def _settings_for(self, step: int, episodes: list[Episode]) -> StepSettings:
+        return StepSettings(
+            temperature=episodes[0].temperature,
+            clip_range=clip_range_at(self._ppo, step, self.total_steps),
+            trains_actor=step > self._ppo.critic.warmup_steps,
+            kl_in_loss=self._kl.coefficient if self._ppo.kl_is_in_loss else 0.0,
+            longest_response=self._context.spec.data.max_response_tokens,
+        )
+
+    def _prepare(self, episodes: list[Episode], settings: StepSettings) -> _Prepared:
+        """Scores the episodes, checks the guards, and estimates each token's advantage."""
+        rollout = score_episodes(self._models, episodes, self._mini_batch_size, settings.trains_actor)
+        metrics = rollout.metrics()
+        if violation := find_breach(self._ppo.guards, metrics.get("kl", 0.0), metrics["entropy"]):
+            return _Prepared([], metrics, violation)
+        self._best.offer(self._weights.local(), metrics["reward"], steps=episodes[0].policy_version)
+        rollout = with_critic(self._models, rollout, self._mini_batch_size)
+        rewards = self._token_rewards(rollout, self._kl.coefficient - settings.kl_in_loss)
+        estimate = ESTIMATORS[self._ppo.advantage](rollout, rewards, self._ppo)
+        return _Prepared(build_experience(rollout, estimate), metrics | estimate.metrics)
 
     def _token_rewards(self, rollout: Rollout, kl_coefficient: float) -> Tensor:
         scores, ended = rollout.scores.totals, torch.tensor([completion.ended for completion in rollout.completions])
         self._moments.update(scores)
         deviation, dense = self._moments.deviation, rollout.scores.dense
         shaped = shape_scores(scores, ended, self._moments.mean, deviation, self._ppo.score)
-        dense = None if dense is None else dense * score_scale(deviation, self._ppo.score)
+        if dense is not None:  # what was given for a masked token goes to the response's last trained token
+            dense = only_trained(dense, rollout.exchanges) * score_scale(deviation, self._ppo.score)
         return token_rewards(shaped, rollout.log_ratios, rollout.lengths, kl_coefficient, dense)
 
     def _set_learning_rates(self, step: int) -> dict[str, float]:
@@ -160,20 +168,24 @@ class PpoPhase:
         rates = {"learning_rate": ppo.learning_rate * factor}
         return rates | {"critic_learning_rate": critic_rate} if ppo.has_critic else rates
 
-    def _learn(
-        self, experience: list[Experience], step: int, settings: StepSettings, kept: KeptPasses
-    ) -> dict[str, float]:
-        history = defaultdict(list)
+    def _learn(self, experience: list[Experience], step: int, settings: StepSettings) -> dict[str, float]:
+        """Runs the step's updates. Returns their metrics' means, and the scheduled values that they used."""
+        rates, history = self._set_learning_rates(step), defaultdict(list)
         batches = list(mini_batches(experience, self._ppo, self._context.spec.seed, step))
         for number, batch in enumerate(batches, start=(step - 1) * len(batches) + 1):
             documents = self._pretraining_batch(number) if settings.trains_actor else []
-            metrics, applied = update(self._models, batch, documents, self._ppo, settings, kept)
-            kept = KeptPasses()
+            metrics, applied = update(self._models, batch, documents, self._ppo, settings)
             for name, value in metrics.items():
                 history[name].append(value)
             if self._average and applied and settings.trains_actor:
                 self._average.update(self._weights.local())
-        return {name: fmean(values) for name, values in history.items()}
+        return {
+            **rates,
+            **{name: fmean(values) for name, values in history.items()},
+            "kl_coefficient": self._kl.coefficient,
+            "temperature": settings.temperature,
+            "clip_range": settings.clip_range,
+        }
 
     def _pretraining_batch(self, number: int) -> list[Exchange]:
         if self._documents is None:

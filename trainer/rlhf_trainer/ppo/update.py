@@ -1,4 +1,4 @@
-"""The second half of a step: updates of the actor and the critic from experience."""
+"""The updates of the actor and the critic from a step's experience."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,9 @@ from rlhf_api.training import Ppo
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.engine.learner import Learner, LossOutput, accumulate_language_model, step_together
 from rlhf_trainer.losses import approximate_kl, kl_loss, outside_clip_range, policy_loss, token_weights, value_loss
-from rlhf_trainer.ppo.collect import KeptPasses, Rollout
 from rlhf_trainer.ppo.estimators import Estimate
 from rlhf_trainer.ppo.models import Models
+from rlhf_trainer.ppo.scoring import Rollout
 from rlhf_trainer.schedule import Stream, random_stream
 
 
@@ -21,13 +21,13 @@ class StepSettings:
     temperature: float
     clip_range: float
     trains_actor: bool  # false while the critic warms up
-    kl_in_loss: float  # the coefficient, or 0 where the penalty is in the reward
+    kl_in_loss: float  # the KL coefficient, or 0 where the KL penalty is in the reward
     longest_response: int
 
 
 @dataclass(frozen=True)
 class Experience:
-    """One response, ready to be learnt from. Each tensor is [response tokens]."""
+    """One response, ready to be learnt from. Each tensor is [trained tokens]."""
 
     exchange: Exchange
     logprobs: Tensor
@@ -35,7 +35,7 @@ class Experience:
     values: Tensor
     advantages: Tensor
     returns: Tensor
-    weight: float = 1.0  # of each of its tokens in the actor's loss
+    weight: float = 1.0  # what each of its tokens counts for in the actor's loss; see ppo.lossAverage
 
     @property
     def size(self) -> int:
@@ -52,7 +52,7 @@ def build_experience(rollout: Rollout, estimate: Estimate) -> list[Experience]:
 def mini_batches(experience: list[Experience], ppo: Ppo, seed: int, step: int) -> Iterator[list[Experience]]:
     size = ppo.mini_batch_size or ppo.batch_size
     for epoch in range(ppo.update_epochs):
-        # The prompts come shuffled, so the first pass keeps the order in which they were scored.
+        # The prompts come shuffled, so the first epoch keeps the order in which they were scored.
         shuffled = random_stream(seed, Stream.MINI_BATCHES, step, epoch).permutation(len(experience))
         ordered = [experience[index] for index in shuffled] if epoch else experience
         yield from (ordered[start : start + size] for start in range(0, len(ordered), size))
@@ -64,22 +64,22 @@ def update(
     documents: Sequence[Exchange],
     ppo: Ppo,
     settings: StepSettings,
-    kept: KeptPasses,
+    kept: object = None,  # released, and without effect: each learner finds the pass that it has kept
 ) -> tuple[dict[str, float], bool]:
-    """One optimiser step on a mini-batch. Returns its metrics, and whether it was applied."""
+    """Takes one optimiser step on a mini-batch. Returns its metrics, and whether the weights were changed."""
     actor, critic = models.actor, models.critic
-    lengths = [len(item.exchange.response) for item in batch]
+    lengths = [item.exchange.trained_tokens for item in batch]
     tokens, weights = sum(lengths), token_weights(lengths, ppo.loss_average, settings.longest_response)
     batch = [replace(item, weight=weight) for item, weight in zip(batch, weights, strict=True)]
     metrics: dict[str, float] = {}
     learners: dict[str, Learner] = {}
     if settings.trains_actor or critic is None:
         learners[""] = actor
-        metrics |= actor.accumulate(batch, lambda items: _actor_terms(actor, items, ppo, settings, kept), tokens)
+        metrics |= actor.accumulate(batch, lambda items: _actor_terms(actor, items, ppo, settings), tokens)
     if critic is not None:
         learners["critic_"] = critic
-        metrics |= critic.accumulate(batch, lambda items: _critic_terms(critic, items, ppo, kept), tokens)
-    if documents:  # last, once the kept passes have given back their memory
+        metrics |= critic.accumulate(batch, lambda items: _critic_terms(critic, items, ppo), tokens)
+    if documents:  # last, when the graphs of the scoring passes have been freed
         metrics["pretrain_loss"] = accumulate_language_model(actor, documents, ppo.pretrain_coefficient)
     applied = step_together(list(learners.values()))
     for prefix, learner in learners.items():
@@ -89,10 +89,8 @@ def update(
     return metrics, applied
 
 
-def _actor_terms(
-    actor: Learner, items: list[Experience], ppo: Ppo, settings: StepSettings, kept: KeptPasses
-) -> LossOutput:
-    logprobs, entropies, values = kept.actor or actor.forward(
+def _actor_terms(actor: Learner, items: list[Experience], ppo: Ppo, settings: StepSettings) -> LossOutput:
+    logprobs, entropies, values = actor.forward(
         [item.exchange for item in items],
         temperature=settings.temperature,
         with_entropy=ppo.entropy_coefficient > 0,
@@ -114,7 +112,7 @@ def _actor_terms(
         objective = objective + settings.kl_in_loss * metrics["kl_loss"]
     if ppo.entropy_coefficient:
         objective = objective - ppo.entropy_coefficient * weights * entropies
-    # Times zero rather than left out: ZeRO waits for a gradient of every parameter.
+    # During the warm-up the loss is multiplied by zero, not left out: ZeRO waits for a gradient of every parameter.
     loss = objective * float(settings.trains_actor)
     if not ppo.critic.shared:
         return LossOutput(loss, metrics)
@@ -122,9 +120,8 @@ def _actor_terms(
     return LossOutput(loss + value_terms.loss, metrics | value_terms.metrics)
 
 
-def _critic_terms(critic: Learner, items: list[Experience], ppo: Ppo, kept: KeptPasses) -> LossOutput:
-    exchanges = [item.exchange for item in items]
-    values = critic.forward(exchanges, before_tokens=True) if kept.critic is None else kept.critic
+def _critic_terms(critic: Learner, items: list[Experience], ppo: Ppo) -> LossOutput:
+    values = critic.forward([item.exchange for item in items], before_tokens=True)
     return _value_terms(values, items, ppo)
 
 

@@ -1,49 +1,45 @@
-"""Sampling over all ranks, and a policy that both learns and samples."""
+"""A policy with a generator over its weights: frozen (Sampler), or being trained (Actor)."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from rlhf_api.spec import Spec
 from rlhf_trainer.batch import Exchange
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.engine.learner import Learner
 from rlhf_trainer.models.networks import Policy
-from rlhf_trainer.rollout.engine import RolloutEngine
-from rlhf_trainer.schedule import Stream, random_stream
+from rlhf_trainer.rollout.distributed import DistributedGenerator
+from rlhf_trainer.rollout.episodes import requests_for
+from rlhf_trainer.rollout.generator import BuiltinGenerator, Generator
+from rlhf_trainer.schedule import Stream
 
 
-class Sampler:
+class _AnswersPrompts:
+    generator: Generator
+    _spec: Spec
+
+    def sample(
+        self, prompts: Sequence[list[int]], temperature: float, stream: Stream, step: int, first_index: int = 0
+    ) -> list[Exchange]:
+        """Returns each prompt with a sampled response. Call it on every rank, and all get the same responses."""
+        responses = self.generator.generate(requests_for(prompts, self._spec, temperature, stream, step, first_index))
+        return [Exchange(prompt, response.tokens) for prompt, response in zip(prompts, responses, strict=True)]
+
+
+class Sampler(_AnswersPrompts):
     def __init__(self, model: Any, codec: ChatTokenizer, context: Context) -> None:
-        self._engine = RolloutEngine(model, codec.stop_tokens, context.compute.micro_batch_tokens)
-        self._spec, self._ranks = context.spec, context.ranks
-
-    def sample(
-        self, prompts: Sequence[list[int]], temperature: float, stream: Stream, step: int, first_index: int = 0
-    ) -> list[Exchange]:
-        """Each rank samples its share; all get every response, and the same ones however many ranks there are."""
-        seed, limit = self._spec.seed, self._spec.data.max_response_tokens
-
-        def sample_share(indices: Sequence[int]) -> list[list[int]]:
-            draws = [random_stream(seed, stream, step, first_index + index).random(limit) for index in indices]
-            share = [prompts[index] for index in indices]
-            sampled = self._engine.sample(share, np.stack(draws), temperature, self._ranks.heartbeat.beat)
-            return [response.tokens for response in sampled]
-
-        responses = self._ranks.map_shares(sample_share, range(len(prompts)))
-        self._ranks.abandon_if_stopping()
-        return [Exchange(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
+        self._spec = context.spec
+        self.generator = DistributedGenerator(_local_generator(model, codec, context), context.ranks)
 
 
-class Actor(Learner):
+class Actor(Learner, _AnswersPrompts):
     def __init__(self, policy: Policy, codec: ChatTokenizer, context: Context) -> None:
-        self.policy = policy.to(context.ranks.device)
-        self._sampler = Sampler(policy.unhooked_model(), codec, context)
+        self.policy, self._spec = policy.to(context.ranks.device), context.spec
+        local = _local_generator(policy.unhooked_model(), codec, context)  # before DeepSpeed adds its hooks
         super().__init__(policy, context.placement, context.settings)
+        self.generator = DistributedGenerator(local, context.ranks, self.weights.gathered)
 
-    def sample(
-        self, prompts: Sequence[list[int]], temperature: float, stream: Stream, step: int, first_index: int = 0
-    ) -> list[Exchange]:
-        with self.weights.gathered():
-            return self._sampler.sample(prompts, temperature, stream, step, first_index)
+
+def _local_generator(model: Any, codec: ChatTokenizer, context: Context) -> Generator:
+    return BuiltinGenerator(model, codec.stop_tokens, context.compute.micro_batch_tokens, context.ranks.heartbeat.beat)

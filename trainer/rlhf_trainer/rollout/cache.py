@@ -1,4 +1,4 @@
-"""The keys and values of the responses being sampled: a slot for each, with no padding before any."""
+"""The KV cache of the rollout engine. Each sequence has a slot of its own, filled from position 0 with no padding."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rlhf_trainer.models.attention import Layer, PackedLayout, attend_with_mask, visible
 
-# With more rows than this in a pass, a token gets no cheaper.
+# The largest decoding batch. Beyond it, the cost of each token stops falling.
 MAX_SLOTS = {"cpu": 256, "cuda": 1024}
-# The rest is for reading prompts.
+# The share of free GPU memory that the cache may take. The rest is left for prefill.
 SHARE_OF_FREE_MEMORY = 0.6
-# What a pass and the drawing of its token hold at once, for each word of the vocabulary.
+# The bytes that one sequence needs for each vocabulary entry, for its logits and for sampling from them.
 DRAW_BYTES = 32
 
 
@@ -23,14 +23,14 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def cached_numbers(config: Any) -> int:
-    """The keys and values that one layer of a packed family keeps of one token."""
+    """Returns the number of elements that one layer caches for one token: 2 x KV heads x head dim."""
     heads: int = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * heads * width
+    head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * heads * head_dim
 
 
 def count_slots(model: Any, responses: int, capacity: int, free: int | None) -> int:
-    """How many responses to decode at once."""
+    """Returns how many responses to decode at once, given `free` bytes and `capacity` tokens in each slot."""
     config, wanted = model.config, min(responses, MAX_SLOTS[model.device.type])
     if free is None:
         return wanted
@@ -43,11 +43,11 @@ def count_slots(model: Any, responses: int, capacity: int, free: int | None) -> 
 class KvCache:
     def __init__(self, slots: int, capacity: int) -> None:
         self._slots, self._capacity = slots, capacity
-        self._layers: dict[int, Tensor] = {}  # [key or value, slot, heads, position, width]
+        self._layers: dict[int, Tensor] = {}  # [key or value, slot, heads, position, head dim]
 
     def layer(self, index: int, like: Tensor) -> Tensor:
         if index not in self._layers:
-            # Zeros, since a masked position is still multiplied: by 0, which would not cancel a NaN.
+            # Zeros, not empty memory: attention multiplies a masked position by 0, and 0 times NaN is NaN.
             self._layers[index] = like.new_zeros(2, self._slots, like.shape[1], self._capacity, like.shape[3])
         return self._layers[index]
 
@@ -58,7 +58,7 @@ class KvCache:
 
 @dataclass(frozen=True)
 class PrefillLayout:
-    """Packed prompts, whose keys and values are stored on the way."""
+    """Attention over packed prompts, which also writes their keys and values to the cache."""
 
     cache: KvCache
     prompts: PackedLayout
@@ -72,22 +72,22 @@ class PrefillLayout:
 
 
 class DecodeLayout:
-    """One new token for each of the first slots."""
+    """Attention for one decoding step: a new token for each sequence, in the first slots of the cache."""
 
     def __init__(self, cache: KvCache, positions: Tensor, longest: int) -> None:
-        """`positions` is [rows], and none reaches `longest`."""
+        """`positions` is [rows], each new token's position. All are below `longest`."""
         self._cache, self._positions, self._longest = cache, positions, longest
         self._slots = torch.arange(len(positions), device=positions.device)
         self._masks: dict[int | None, Tensor] = {}  # by window
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, _, width = query.shape
+        rows, heads, _, head_dim = query.shape
         keys, values = self._cache.layer(layer.index, key)[:, :rows, :, : self._longest]
         keys[self._slots, :, self._positions] = key[:, :, 0]
         values[self._slots, :, self._positions] = value[:, :, 0]
         if layer.window not in self._masks:
             stored = torch.arange(self._longest, device=query.device)
             self._masks[layer.window] = visible(layer, self._positions, stored)[:, None, None]
-        # Heads that share their keys attend as that many queries of one head, so the cache is never expanded.
-        grouped = query.reshape(rows, key.shape[1], -1, width)
+        # With grouped-query attention, the query heads of a KV head act as its queries, so the cache is never repeated.
+        grouped = query.reshape(rows, key.shape[1], -1, head_dim)
         return attend_with_mask(layer, grouped, keys, values, self._masks[layer.window]).reshape(rows, 1, heads, -1)

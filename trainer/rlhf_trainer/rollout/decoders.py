@@ -1,4 +1,4 @@
-"""Two ways to get the next token's logits for a set of rows, which responses join and leave."""
+"""Two decoders, which give the next token's logits for a batch of sequences (rows) that changes as some finish."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,17 +19,17 @@ class Decoder(Protocol):
     slots: int  # the most rows that it can hold
 
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
-        """Adds a row for each, after the others. Returns [prompts, vocabulary], the logits of their first tokens."""
+        """Prefills a new row for each prompt. Returns [prompts, vocabulary], the logits of their first tokens."""
 
     def keep(self, rows: list[int]) -> None:
-        """Row `rows[i]` becomes row i, and the others go."""
+        """Makes row `rows[i]` the new row i, and drops the rows that are not listed."""
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """Each row reads its token. Returns [rows, vocabulary], valid until the next call."""
+        """Appends a token to each row. Returns the next logits, [rows, vocabulary], valid until the next call."""
 
 
 class CachedDecoder:
-    """All rows in one pass, through our attention and cache."""
+    """Decodes all rows in one pass, with our attention and our KV cache."""
 
     def __init__(self, model: Any, slots: int, capacity: int, prefill_tokens: int, capture: Capture | None) -> None:
         self.slots, self._model, self._prefill_tokens, self._device = slots, model, prefill_tokens, model.device
@@ -63,7 +63,7 @@ class CachedDecoder:
         self._lengths = [length + 1 for length in self._lengths]
         return self._decode(tokens, positions, max(self._lengths))
 
-    def _read_prompts(self, rows: list[int], prompts: list[list[int]]) -> Tensor:  # [rows, width] at the last tokens
+    def _read_prompts(self, rows: list[int], prompts: list[list[int]]) -> Tensor:  # [rows, hidden size], last token
         batch = Packed.of([Exchange(prompt, []) for prompt in prompts], self._device)
         lengths = torch.tensor(batch.lengths)
         slots = torch.tensor(rows).repeat_interleave(lengths).to(self._device)
@@ -87,7 +87,7 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 
 
 class PlainDecoder:
-    """The general path: one row at a time, through the model's own forward pass and cache."""
+    """For models that cannot be packed: decodes one row at a time, with the model's own forward pass and cache."""
 
     slots = 1
 
@@ -101,7 +101,7 @@ class PlainDecoder:
         return self._read()
 
     def keep(self, rows: list[int]) -> None:
-        """The next prompt replaces the row."""
+        """There is nothing to move: the next prompt replaces the only row."""
 
     def advance(self, tokens: Tensor) -> Tensor:
         self._text = self._text + tokens.tolist()

@@ -1,7 +1,7 @@
-"""Prompts to responses, from the very weights that are being trained."""
+"""The rollout engine: samples responses with continuous batching, in which a waiting prompt takes a free slot."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,16 +17,16 @@ from rlhf_trainer.rollout.graphs import Capture, CudaGraph, Work, without_captur
 logger = logging.getLogger(__name__)
 
 
-# Waiting prompts join once this share of the slots is free: reading a few costs a pass as reading many does.
+# Waiting prompts join only once this share of the slots is free, since a prefill of a few costs a whole pass too.
 JOINING_SHARE = 1 / 8
-# In total variation. The same kernels on the same shapes should not differ at all.
+# The largest total variation allowed between a CUDA graph's probabilities and the eager path's. It should be 0.
 REPLAY_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
 class Response:
     tokens: list[int] = field(default_factory=list)  # the stop token included, if one came
-    logprobs: list[float] = field(default_factory=list)  # of each, under the distribution it was drawn from
+    logprobs: MutableSequence[float] = field(default_factory=list)  # of each token, as it was sampled
 
 
 def draw_tokens(
@@ -34,7 +34,7 @@ def draw_tokens(
     draws: Tensor,  # [rows] uniform in [0, 1)
     temperature: float,
 ) -> tuple[Tensor, Tensor]:  # tokens [rows], log-probs [rows]
-    """Inverts the cumulative distribution. There is no top-k or top-p: PPO scores the whole distribution."""
+    """Samples by inverting the cumulative distribution. There is no top-k or top-p, as PPO scores the whole of it."""
     probabilities = (logits / temperature).softmax(-1)
     # A float32 running sum is too coarse near 1 to give rare tokens their share.
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
@@ -44,7 +44,7 @@ def draw_tokens(
 
 
 def fill_gaps(ended: list[bool]) -> list[int]:
-    """The rows that go on, ordered so that few move: the last ones take the places of those that ended."""
+    """Returns the unfinished rows in their new order. Few rows move: the last ones fill the finished ones' slots."""
     count = ended.count(False)
     movers = (row for row in range(count, len(ended)) if not ended[row])
     return [next(movers) if ended[row] else row for row in range(count)]
@@ -66,9 +66,10 @@ class RolloutEngine:
         temperature: float,
         go_on: Callable[[], bool] = lambda: True,
     ) -> list[Response]:
-        """`draws` is [prompts, most new tokens]. A response depends on its own row of it, and on no other.
+        """Samples a response for each prompt.
 
-        Once `go_on` says no, the responses are returned unfinished.
+        `draws` holds uniform random numbers, [prompts, max new tokens]. A response depends only on its own row of
+        them. Once `go_on` returns False, the responses are returned unfinished.
         """
         limit, uniform = draws.shape[1], torch.from_numpy(draws).to(self._model.device)
         decoder = self._decoder(prompts, limit)
@@ -97,10 +98,10 @@ class RolloutEngine:
     def _decoder(self, prompts: Sequence[list[int]], limit: int) -> Decoder:
         if self._model.config._attn_implementation != IMPLEMENTATION:
             return PlainDecoder(self._model)
-        if self._capture and not self._has_checked_replay:  # not sooner, since only now are the weights whole
+        if self._capture and not self._has_checked_replay:  # not in __init__: ZeRO-3 gathers the weights later
             self._has_checked_replay = True
-            eager = self._rehearse(without_capture)
-            gap = float((self._rehearse(self._try_capture) - eager).abs().sum(-1).max()) / 2
+            eager = self._dry_run(without_capture)
+            gap = float((self._dry_run(self._try_capture) - eager).abs().sum(-1).max()) / 2
             if self._capture is not None and not gap <= REPLAY_TOLERANCE:
                 self._stop_capturing(f"their probabilities differ from the eager path's by {gap:.2g}")
         capacity = max(map(len, prompts)) + limit
@@ -119,8 +120,8 @@ class RolloutEngine:
         self._capture = None
         logger.warning(f"CUDA graphs are off, so sampling is slower: {problem}")
 
-    def _rehearse(self, capture: Capture) -> Tensor:  # [rows of all passes, vocabulary] probabilities
-        """Uses each of two graphs on other tokens and positions than it was captured with."""
+    def _dry_run(self, capture: Capture) -> Tensor:  # [rows of all passes, vocabulary] probabilities
+        """Decodes a few tokens, so that two graphs are each replayed on other inputs than they were captured with."""
         decoder = CachedDecoder(self._model, 4, 16, self._prefill_tokens, capture)
         decoder.admit([[1], [2, 0, 1], [0, 2]])
         passes = []

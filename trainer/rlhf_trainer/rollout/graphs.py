@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# A pass takes tokens [rows], positions [rows] and a length that no position reaches, and gives [rows, vocabulary].
+# Takes tokens [rows], positions [rows] and a length above every position, and returns logits [rows, vocabulary].
 DecodePass = Callable[[Tensor, Tensor, int], Tensor]
-# Reads and writes tensors that stay in place.
+# A function that reads and writes only tensors whose addresses stay the same, as a CUDA graph needs.
 Work = Callable[[], object]
-# Gives what does the same work again, and may share its memory with one that it gave earlier.
+# Captures its first argument as a CUDA graph, and returns a function that replays the graph. The second argument is
+# an earlier graph, whose memory pool the new graph may share.
 Capture = Callable[[Work, Work | None], Work]
 
 LENGTH_STEP = 256
@@ -23,7 +24,7 @@ def without_capture(work: Work, _: Work | None) -> Work:
 
 @cache
 def _side_stream() -> Any:
-    """One for good: cuBLAS keeps a workspace for every stream that it has seen."""
+    """Returns the one stream for all captures, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream()
 
 
@@ -32,7 +33,7 @@ class CudaGraph:
         self._graph: Any = torch.cuda.CUDAGraph()
         pool = earlier._graph.pool() if isinstance(earlier, CudaGraph) else None
         if pool is None:
-            torch.cuda.empty_cache()  # a capture cannot take back what the update has left cached
+            torch.cuda.empty_cache()  # during a capture, the allocator cannot free the memory that it has cached
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(_side_stream()):
@@ -51,8 +52,11 @@ class CudaGraph:
 
 
 def _warm_up(work: Work) -> None:
-    """Libraries set themselves up in a first pass. A model that waits for the GPU, as routing to experts may, cannot
-    be captured, and is better found out here than halfway through a capture."""
+    """Runs `work` once before the capture, so that libraries can set themselves up.
+
+    It raises if `work` synchronises with the GPU, as routing to experts may. Such a pass cannot be captured, and
+    failing here is safer than failing in mid-capture.
+    """
     torch.cuda.set_sync_debug_mode("error")
     try:
         work()
@@ -61,10 +65,13 @@ def _warm_up(work: Work) -> None:
 
 
 class ReplayedPass:
-    """Lives for one rollout: a graph holds the addresses of the cache, and of weights that ZeRO-3 has gathered."""
+    """A decoding pass that is replayed from CUDA graphs.
+
+    Use it for one rollout only: a graph holds the addresses of the KV cache, and of the weights that ZeRO-3 gathered.
+    """
 
     def __init__(self, run: DecodePass, capture: Capture, logits: Tensor, capacity: int) -> None:
-        """`logits` is [slots, vocabulary]. Every graph writes there, and so keeps nothing in the memory they share."""
+        """`logits` is [slots, vocabulary]. Every graph writes its output there, outside the shared memory pool."""
         self._run, self._capture, self._logits, self._capacity = run, capture, logits, capacity
         self._inputs = logits.new_zeros(2, len(logits), dtype=torch.long)
         self._graphs: dict[tuple[int, int], Work] = {}
@@ -73,7 +80,7 @@ class ReplayedPass:
         rows = len(tokens)
         padded = min(1 << (rows - 1).bit_length(), len(self._logits))
         length = min(longest + -longest % LENGTH_STEP, self._capacity)
-        # The added rows read token 0 at position 0, in slots that are free.
+        # The padding rows read token 0 at position 0, in slots that are free.
         self._inputs.zero_()[:, :rows] = torch.stack([tokens, positions])
         if (padded, length) not in self._graphs:
             run, inputs, logits = self._run, self._inputs[:, :padded], self._logits[:padded]

@@ -1,0 +1,88 @@
+"""Scores a step's responses: their rewards, and their log-probs and values under each model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from rlhf_api.metrics import REWARD_COMPONENT_PREFIX
+from rlhf_trainer.batch import Exchange
+from rlhf_trainer.ppo.models import Models
+from rlhf_trainer.rewards.completion import Completion
+from rlhf_trainer.rewards.weighted import Scores
+from rlhf_trainer.rollout.episodes import Episode
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A step's scored responses, the same on every rank.
+
+    The tensors are on the CPU. [tokens] means the trained tokens of all responses, end to end.
+    """
+
+    completions: list[Completion]
+    scores: Scores
+    logprobs: Tensor  # [tokens]
+    entropies: Tensor  # [tokens]
+    reference_logprobs: Tensor | None  # [tokens] None where there is no KL penalty
+    values: Tensor  # [tokens] from the actor's value head, or from `with_critic`; zeros for GRPO and RLOO
+
+    @property
+    def log_ratios(self) -> Tensor:  # [tokens] log policy - log reference; zeros without a reference
+        return self.logprobs - (self.logprobs if self.reference_logprobs is None else self.reference_logprobs)
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [completion.exchange for completion in self.completions]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [exchange.trained_tokens for exchange in self.exchanges]
+
+    def metrics(self) -> dict[str, float]:
+        count = len(self.completions)
+        divergence = {} if self.reference_logprobs is None else {"kl": float(self.log_ratios.sum()) / count}
+        return {
+            "reward": float(self.scores.totals.mean()),
+            **divergence,
+            "entropy": float(self.entropies.mean()),
+            "response_tokens": len(self.logprobs) / count,
+            "eos_fraction": sum(completion.ended for completion in self.completions) / count,
+            "distinct_fraction": len({tuple(exchange.response) for exchange in self.exchanges}) / count,
+            **{REWARD_COMPONENT_PREFIX + name: mean for name, mean in self.scores.means.items()},
+        }
+
+
+def score_episodes(models: Models, episodes: Sequence[Episode], mini_batch_size: int, trains_actor: bool) -> Rollout:
+    """`trains_actor` says that an update of the actor on these episodes comes next."""
+    (temperature,) = {episode.temperature for episode in episodes}
+    completions = [Completion.of(item.exchange, item.row, models.codec, item.group) for item in episodes]
+    return score_completions(models, completions, temperature, mini_batch_size, trains_actor)
+
+
+def score_completions(
+    models: Models, completions: list[Completion], temperature: float, mini_batch_size: int, trains_actor: bool
+) -> Rollout:
+    """The old log-probs come from a training pass: in bf16, those from sampling differ enough to be clipped."""
+    scores, exchanges = models.rewards.score(completions), [item.exchange for item in completions]
+    reference_logprobs = None
+    if models.reference:  # before the actor, since with LoRA the reference runs through the actor's own engine
+        with models.reference() as reference:
+            reference_logprobs, *_ = reference.token_outputs(exchanges, mini_batch_size, temperature=temperature)
+    options = {"temperature": temperature, "with_entropy": True, "values_train_trunk": True}
+    if trains_actor:
+        outputs = models.actor.score_before_update(exchanges, mini_batch_size, models.learners, **options)
+    else:
+        outputs = models.actor.token_outputs(exchanges, mini_batch_size, **options)
+    logprobs, entropies, head_values = outputs
+    return Rollout(completions, scores, logprobs, entropies, reference_logprobs, head_values)
+
+
+def with_critic(models: Models, rollout: Rollout, mini_batch_size: int) -> Rollout:
+    """Returns the rollout with the values of the separate critic, if there is one. Its update must come next."""
+    if models.critic is None:
+        return rollout
+    (values,) = models.critic.score_before_update(
+        rollout.exchanges, mini_batch_size, models.learners, before_tokens=True
+    )
+    return replace(rollout, values=values)

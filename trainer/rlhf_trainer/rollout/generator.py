@@ -1,0 +1,61 @@
+"""The Generator seam: token ids and a seed in, token ids and log-probs out. It knows nothing of text or DeepSpeed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf_trainer.rollout.engine import Response, RolloutEngine
+
+
+@dataclass(frozen=True)
+class Request:
+    """One response to sample. The same request and the same weights give the same tokens, in any batch."""
+
+    prompt: list[int]
+    seed: tuple[int, ...]  # for numpy's default_rng; see schedule.stream_seed
+    temperature: float
+    max_tokens: int
+
+
+class Generator(Protocol):
+    def generate(self, requests: Sequence[Request]) -> list[Response]:
+        """Returns a response for each request, in the same order."""
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Replaces the named weights, one tensor at a time. The names are those of the Hugging Face model."""
+
+
+class BuiltinGenerator:
+    """Samples from a Hugging Face model in this process, with our rollout engine."""
+
+    def __init__(
+        self, model: Any, stop_tokens: Sequence[int], prefill_tokens: int, go_on: Callable[[], bool] = lambda: True
+    ) -> None:
+        """`go_on` is called before each decoding step. Once it returns False, responses are returned unfinished."""
+        self._model, self._go_on = model, go_on
+        self._engine = RolloutEngine(model, stop_tokens, prefill_tokens)
+
+    def generate(self, requests: Sequence[Request]) -> list[Response]:
+        # The engine decodes one temperature and one length limit at a time.
+        batches: dict[tuple[float, int], list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            batches[request.temperature, request.max_tokens].append(index)
+        responses: dict[int, Response] = {}
+        for (temperature, max_tokens), indices in batches.items():
+            prompts = [requests[index].prompt for index in indices]
+            draws = np.stack([np.random.default_rng(requests[index].seed).random(max_tokens) for index in indices])
+            responses.update(zip(indices, self._engine.sample(prompts, draws, temperature, self._go_on), strict=True))
+        return [responses[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        own = self._model.state_dict()
+        for name, tensor in weights:
+            if own[name].shape != tensor.shape:  # copy_ would broadcast
+                raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(own[name].shape)}.")
+            own[name].copy_(tensor)
