@@ -1,10 +1,10 @@
-# All three phases on two GPU nodes. See docs/cluster.md.
+# SFT, a reward model and PPO on two GPU nodes. See docs/cluster.md.
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:
   name: helper
 spec:
-  suspend: true # until the data has been copied in
+  suspend: true # set to false once you have copied the data to the volume with rlhf cp
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   data:
     sources:

@@ -12,8 +12,8 @@ spec:
   dpo:
     beta: 0.1
     lora: {rank: 16}
-    learningRate: 5.0e-5 # adapters want a higher rate than the default
+    learningRate: 5.0e-5 # LoRA needs a higher learning rate than the default
     batchSize: 16
   compute: {gpusPerNode: 1}
-  export: {path: "models/dpo-{key}"} # with the adapters merged in
+  export: {path: "models/dpo-{key}"} # {key} is the model's cache key; the adapters are merged in
   storage: {claimName: runs}

@@ -1,4 +1,5 @@
-# Two rewards with weights: helpfulness is learnt from pairs here, and harmlessness by the job in benchmarks/harmless.
+# A weighted sum of two reward models. This job trains the helpfulness model, and the job in benchmarks/harmless
+# trains the harmlessness model.
 # Paths start at this file's folder, or at the claim's root: put the data and that job's run folder there.
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
@@ -10,7 +11,7 @@ spec:
   data:
     sources:
       - {path: hh-rlhf/helpful-base/train.jsonl.gz, use: [reward, ppo]}
-      - {path: hh-rlhf/harmless-base/train.jsonl.gz, use: [ppo]} # prompts on which the two pull apart
+      - {path: hh-rlhf/harmless-base/train.jsonl.gz, use: [ppo]} # prompts on which the two rewards conflict
   reward: {minAccuracy: 0.6}
   ppo:
     rewards: # each is logged on its own, as reward/helpful and reward/harmless

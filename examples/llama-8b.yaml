@@ -1,4 +1,4 @@
-# An 8B model on four nodes of eight 80 GB GPUs, with both gates, exported to a bucket.
+# An 8B model on four nodes of eight 80 GB GPUs, exported to a bucket if it passes minAccuracy and minWinRate.
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:

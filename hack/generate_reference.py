@@ -9,6 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from rlhf_api import manifest, yaml_limits
 from rlhf_api.compute import Compute
 from rlhf_api.data import Data
 from rlhf_api.results import Evaluate
@@ -18,7 +19,7 @@ from rlhf_api.training import Dpo, Ppo, Reward, Sft, Training
 
 TARGET = Path(__file__).parents[1] / "docs/spec.md"
 
-# Models with a section of their own. Any other is spelt out below the field that holds it.
+# These models get their own section. The fields of any other model are listed below the field that holds it.
 SECTIONS: dict[type[BaseModel], str] = {
     Data: "data",
     Sft: "sft",
@@ -53,7 +54,36 @@ spec:
 
 `metadata.name` {NAME_RULE}.
 An unknown field is an error, no value is converted to another type, and `null` means the same as leaving a field out.
-`rlhf validate FILE` checks a manifest, including fields that are each valid but cannot hold together.
+`rlhf validate FILE` checks a manifest, including fields that are each valid but contradict each other.
+
+If you come from TRL or verl:
+
+- GRPO is not a phase of its own. Write `phases: [ppo]` with `ppo: {{advantage: grpo, samplesPerPrompt: 8}}`,
+  and list your rewards in `ppo.rewards`. RLOO is `advantage: rloo`.
+- `ppo.batchSize` counts responses, not prompts. Every batch size is global, and not per device.
+- `data.chatTemplate` is saved with the trained model, so the exported model has that template too.
+
+A phase's [cache key](runs.md) is a hash of the settings and inputs that decide its result.
+A phase that has finished under the same cache key is not trained again.
+"""
+
+
+LIMITS = f"""\
+## Limits on a manifest
+
+A manifest past any of these limits is refused.
+
+| What is measured | Limit |
+|---|---|
+| The file's size | {manifest.MAX_MANIFEST_BYTES // 1024} KiB |
+| The file as written | {yaml_limits.MAX_WRITTEN_VALUES:,} field names and values, \
+nested {yaml_limits.MAX_WRITTEN_DEPTH} deep |
+| The file with its YAML aliases and merge keys written out | {yaml_limits.MAX_EXPANDED_VALUES:,} \
+field names and values, and \
+{yaml_limits.MAX_EXPANDED_CHARACTERS:,} characters |
+| `spec` with its aliases written out | {manifest.MAX_VALUES:,} values, nested {manifest.MAX_DEPTH} deep, and \
+{manifest.MAX_SPEC_TEXT_BYTES // 1024} KiB of text |
+| An integer | {yaml_limits.MAX_INTEGER_DIGITS:,} digits |
 """
 
 
@@ -108,8 +138,8 @@ def default(field: FieldInfo) -> str:
 
 def rows(fields: dict[str, FieldInfo], prefix: str = "") -> Iterator[str]:
     for field in fields.values():
-        name = f"{prefix}{field.alias}"
-        yield f"| `{name}` | {type_and_bounds(field)} | {default(field)} | {field.description} |"
+        name, meaning = f"{prefix}{field.alias}", " ".join(str(field.description).split())
+        yield f"| `{name}` | {type_and_bounds(field)} | {default(field)} | {meaning} |"
         if (model := model_in(field.annotation)) and model not in SECTIONS:
             is_list = get_origin(without_none(field.annotation)) is list
             yield from rows(model.model_fields, f"{name}[]." if is_list else f"{name}.")
@@ -123,7 +153,7 @@ def section(title: str, fields: dict[str, FieldInfo], remark: str = "") -> str:
 def phase_section(model: type[BaseModel]) -> str:
     # A phase may give a shared field a default or a meaning of its own.
     own = {name: field for name, field in model.model_fields.items() if name in model.__annotations__}
-    return section(SECTIONS[model], own, "Besides the [training fields](#training-fields):")
+    return section(SECTIONS[model], own, "In addition to the [training fields](#training-fields):")
 
 
 def generate() -> str:
@@ -133,17 +163,21 @@ def generate() -> str:
             INTRODUCTION,
             section("spec", Spec.model_fields),
             section("data", Data.model_fields),
-            section("Training fields", Training.model_fields, f"Each of {phases} takes these."),
+            section("Training fields", Training.model_fields, f"Each of {phases} takes these fields."),
             *map(phase_section, (Sft, Dpo, Reward, Ppo)),
             section("evaluate", Evaluate.model_fields),
-            section("rewards", RewardTerm.model_fields, "Each entry of `ppo.rewards` and `evaluate.rewards`."),
+            section(
+                "rewards", RewardTerm.model_fields, "The fields of an entry in `ppo.rewards` or `evaluate.rewards`."
+            ),
             section(
                 "compute",
                 Compute.model_fields,
-                "Set in `spec.compute`, or for one phase in its own `compute`. "
-                "There, `resources`, `deepspeed` and `podTemplate` are merged over the job's, and `{}` clears one. "
+                "Set these fields in `spec.compute`, or for one phase in that phase's `compute`. A phase's "
+                "`resources`, `deepspeed` and `podTemplate` are merged over those of `spec.compute`; "
+                "set one to `{}` to clear it for that phase. "
                 "`prepare.compute` and `export.compute` take only `nodePool`, `resources`, `queue` and `podTemplate`.",
             ),
+            LIMITS,
         ]
     )
 

@@ -1,4 +1,4 @@
-"""What every model of the contract shares: camelCase names outside, snake_case inside."""
+"""The base classes of every pydantic model here. Fields are camelCase in YAML and JSON, and snake_case in Python."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ PhaseName = Literal["prepare", "sft", "dpo", "reward", "ppo", "evaluate", "expor
 
 
 class Record(BaseModel):
-    """Written by the product. Unknown fields are skipped, so that a newer writer does not break an older reader."""
+    """Data that the product writes. Unknown fields are skipped, so that an older reader can open a newer file."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -21,7 +21,7 @@ class Record(BaseModel):
 
 
 class Settings(BaseModel):
-    """Written by users. Nothing is coerced and nothing unknown is let through."""
+    """Settings that users write. No value is converted to another type, and an unknown field is an error."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -36,7 +36,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, given: Any) -> Any:
-        # The API server drops null values, and a file must mean the same on a laptop.
+        # The API server drops null values, and a manifest must mean the same under `rlhf run`.
         if not isinstance(given, dict):
             return given
         known = {field.alias for field in cls.model_fields.values()}

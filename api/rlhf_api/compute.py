@@ -1,4 +1,4 @@
-"""Where and how a phase runs. Nothing here is in a phase's key."""
+"""The settings for where and how a phase runs. None is part of a cache key, so changing one never retrains."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -30,7 +30,7 @@ _OWNED_DEEPSPEED_KEYS = {
     "zero_optimization.offload_optimizer": "compute.offload",
     "zero_optimization.offload_param": "compute.offload",
 }
-# These split a model or a sequence over ranks, or store weights in a form that we could not sample from or save.
+# These split a model or a sequence over ranks, or store weights in a form that cannot be sampled from or saved.
 _UNSUPPORTED_DEEPSPEED_KEYS = {
     "hybrid_engine",
     "pipeline",
@@ -56,38 +56,50 @@ Quantities = Annotated[dict[str, Any], AfterValidator(_check_quantities)]
 
 class Resources(Settings):
     requests: Quantities = {}
-    """Resources to reserve for each pod, such as cpu and memory."""
+    """The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}."""
     limits: Quantities = {}
-    """Resources that each pod may not exceed, and devices such as RDMA adapters."""
+    """The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode."""
 
 
 class Compute(Settings):
     nodes: int = Field(1, ge=1, le=1000)
-    """Pods in the gang, each on its own node."""
+    """The number of pods that train together, each on its own node."""
     gpus_per_node: int = Field(0, ge=0, le=64)
-    """GPUs for each pod. 0 trains on the CPU."""
+    """The number of GPUs for each pod. 0 trains on the CPU."""
     processes_per_node: int | None = Field(None, ge=1, le=64)
-    """Ranks in each pod. Unset: gpusPerNode, or 1."""
+    """The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs."""
     node_pool: str | None = Field(None, min_length=1, max_length=63)
-    """The node pool to run on, matched against the node label named in the chart's values."""
+    """The node pool to run on: a value of the node label that the Helm value nodePoolLabel names."""
     resources: Resources = Resources()
-    """Requests and limits of the trainer container, other than GPUs."""
+    """The resource requests and limits of the trainer container, other than GPUs."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32."""
+    """The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32."""
     zero_stage: int | None = Field(None, ge=0, le=3)
-    """The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs."""
+    """The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2
+    would not fit the GPUs.
+    """
     offload: list[Literal["optimizer", "parameters", "frozen"]] = Field([], max_length=3)
-    """What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models."""
+    """The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained
+    weights, which needs ZeRO-3. frozen: the reference and reward models.
+    """
     gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass instead of keeping its activations."""
+    """Save memory by recomputing each layer's activations in the backward pass instead of storing them."""
     micro_batch_tokens: int = Field(8192, ge=1)
-    """Tokens in one forward pass on one rank. It sets activation memory, and does not change the result."""
+    """The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch
+    needs, so a lower value saves activation memory and does not change the result.
+    """
     deepspeed: dict[str, Any] = {}
-    """Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused."""
+    """DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and
+    precision are refused, because other fields control them.
+    """
     queue: str | None = Field(None, pattern=LABEL_PATTERN, max_length=63)
-    """A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption."""
+    """The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count
+    against maxRestarts.
+    """
     pod_template: dict[str, Any] = {}
-    """Merged over the generated pod template, lists by name. The container is called trainer."""
+    """A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by
+    name, and the container is named trainer.
+    """
 
     @model_validator(mode="after")
     def _check_deepspeed_keys(self) -> Self:
@@ -112,7 +124,11 @@ class Compute(Settings):
         return 3 if "parameters" in self.offload else 2
 
     def overridden_by(self, other: "Compute", field: str) -> "Compute":
-        """A mapping that `other` sets is merged over ours, or clears ours if it is empty. Other fields replace ours."""
+        """Returns these settings with the fields that `other` sets applied on top.
+
+        A mapping is merged over ours, or clears ours if it is empty. Any other field replaces ours. `field` is the path
+        of `other` in the manifest, for error messages.
+        """
         given = {name: getattr(other, name) for name in other.model_fields_set}
         for name in ("pod_template", "deepspeed"):
             if given.get(name):
@@ -127,11 +143,11 @@ class Compute(Settings):
 
 class EnvVar(Settings):
     name: str = Field(min_length=1)
-    """The variable's name."""
+    """The name of the environment variable."""
     value: str | None = None
-    """Its value."""
+    """The value of the variable. $(NAME) stands for the value of an earlier entry."""
     value_from: dict[str, Any] | None = None
-    """Where its value comes from, as in a pod spec."""
+    """The source of the value, such as a secretKeyRef, written as in a pod spec."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -142,18 +158,18 @@ class EnvVar(Settings):
 
 class ObjectReference(Settings):
     name: str = Field(min_length=1)
-    """The object's name, in the job's namespace."""
+    """The name of the Secret or ConfigMap, in the job's namespace."""
     optional: bool | None = None
-    """Whether pods may start without it."""
+    """Whether pods may start if the Secret or ConfigMap does not exist."""
 
 
 class EnvFromSource(Settings):
     secret_ref: ObjectReference | None = None
-    """A Secret whose keys become variables."""
+    """A Secret whose keys become environment variables."""
     config_map_ref: ObjectReference | None = None
-    """A ConfigMap whose keys become variables."""
+    """A ConfigMap whose keys become environment variables."""
     prefix: str | None = None
-    """Put before each variable's name."""
+    """Text to put in front of each variable's name."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -164,24 +180,28 @@ class EnvFromSource(Settings):
 
 class Checkpoint(Settings):
     every_steps: int | None = Field(None, ge=1)
-    """Save a checkpoint after this many steps, besides everyMinutes."""
+    """The number of steps between checkpoints. everyMinutes applies as well."""
     every_minutes: float = Field(15, gt=0)
-    """Save a checkpoint once this long has passed without one."""
+    """Save a checkpoint when this many minutes have passed since the last one."""
     keep: int = Field(2, ge=1)
-    """How many of a phase's newest checkpoints to keep. All go once the phase has succeeded."""
+    """The number of a phase's newest checkpoints to keep. All are deleted once the phase has succeeded."""
     grace_seconds: int = Field(300, ge=1, le=86400)
-    """How long the ranks may take to save a checkpoint when they are told to stop."""
+    """The time that the ranks get to save a checkpoint after a stop signal, such as an eviction or Ctrl-C."""
 
 
 class Storage(Settings):
     claim_name: str | None = Field(None, pattern=LABEL_PATTERN, max_length=253)
-    """A PersistentVolumeClaim, mounted at /workspace. Several nodes need ReadWriteMany. Unset: <name>-runs."""
+    """The PersistentVolumeClaim to mount at /workspace. Training on several nodes needs ReadWriteMany. Unset: the job's
+    name followed by -runs.
+    """
     size: str | None = Field(None, pattern=r"^[1-9][0-9]{0,8}([.][0-9]{1,3})?[MGTP]i?$")
-    """Such as 500Gi. The operator creates the claim if it is missing, and never deletes it."""
+    """The size of the claim, such as 500Gi. If this is set, the operator creates the claim when it is missing. The
+    operator never deletes a claim.
+    """
     storage_class_name: str | None = Field(None, pattern=LABEL_PATTERN, max_length=253)
-    """The class of a claim that is created. Unset: the cluster's default."""
+    """The StorageClass of a claim that the operator creates. Unset: the cluster's default."""
     access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] | None = None
-    """The mode of a claim that is created. Unset: ReadWriteMany if any phase has several nodes."""
+    """The access mode of a claim that the operator creates. Unset: ReadWriteMany if any phase runs on several nodes."""
 
     @model_validator(mode="after")
     def _names_or_describes_a_claim(self) -> Self:
@@ -194,6 +214,8 @@ class Storage(Settings):
 
 class FileSource(Settings):
     config_map: str = Field(pattern=LABEL_PATTERN, max_length=253)
-    """A ConfigMap in the job's namespace. Each of its keys is a file."""
+    """A ConfigMap in the job's namespace. Each of its keys becomes a file."""
     folder: str | None = Field(None, pattern=r"^[-_A-Za-z0-9][-_.A-Za-z0-9]*(/[-_A-Za-z0-9][-_.A-Za-z0-9]*)*$")
-    """The relative folder in which the manifest's paths find these files. Unset: the top."""
+    """The relative folder to put the files in. With folder: rewards, the manifest refers to the key score.py as
+    rewards/score.py. Unset: no folder, so the path is score.py.
+    """

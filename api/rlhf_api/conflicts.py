@@ -1,4 +1,4 @@
-"""Fields that are each valid, but cannot hold together. Every message names both."""
+"""Finds settings that are each valid but contradict each other. Every message names both fields."""
 
 from collections.abc import Iterator
 
@@ -19,13 +19,13 @@ def find_conflicts(spec: Spec) -> list[str]:
     for section in spec.reward_sections:
         found += _reward_conflicts(spec, section)
     if "phases" not in spec.model_fields_set and spec.dpo.model_fields_set:
-        found.append("spec.dpo is set, but dpo runs only where spec.phases lists it; add, say, phases: [sft, dpo]")
+        found.append("spec.dpo is set, but dpo runs only if spec.phases lists it, as in phases: [sft, dpo]")
     found += _verdict_conflicts(spec)
     return list(dict.fromkeys(found))
 
 
 def compute_field(spec: Spec, phase: PhaseName, name: str) -> str:
-    """The place in the manifest from which a phase gets one of its compute settings."""
+    """Returns the manifest path that a phase takes a compute setting from, such as spec.ppo.compute.zeroStage."""
     section = f"spec.{spec.compute_section(phase)}" if name in spec.own_compute(phase).model_fields_set else "spec"
     return f"{section}.compute.{Compute.model_fields[name].alias}"
 
@@ -51,7 +51,7 @@ def _compute_conflicts(spec: Spec, phase: GangPhase) -> Iterator[str]:
         yield f"{offload} has optimizer, which needs {stage} of 1 or more"
     if compute.precision == "fp16" and not compute.gpus_per_node:
         yield f"{precision}: fp16 needs a GPU, but {gpus} is 0; use bf16 or fp32"
-    # There DeepSpeed 0.20 divides the gradient by a loss scale that it never multiplied the loss by.
+    # At stage 0, DeepSpeed 0.20 divides the gradient by a loss scale that it never multiplied the loss by.
     if compute.precision == "fp16" and compute.stage == 0:
         yield f"{precision}: fp16 needs {stage} of 1 or more"
     if compute.gpus_per_node and compute.processes != compute.gpus_per_node:
@@ -121,8 +121,8 @@ def _reward_conflicts(spec: Spec, section: RewardSection) -> Iterator[str]:
             yield f"{field}[{index}].name and {field}[{first}].name are both {term.name}; rename one"
         if term.timeout_seconds and term.timeout_seconds > longest:
             yield (
-                f"{field}[{index}].timeoutSeconds may be at most {longest:g}, nine tenths of "
-                "spec.stallTimeoutSeconds; lower it, or raise that"
+                f"{field}[{index}].timeoutSeconds may be at most {longest:g}, which is 90% of "
+                "spec.stallTimeoutSeconds; lower the former, or raise the latter"
             )
 
 

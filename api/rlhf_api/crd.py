@@ -1,4 +1,4 @@
-"""The CustomResourceDefinition, made from the spec and status models."""
+"""Builds the CustomResourceDefinition from the pydantic models of the spec and the status."""
 
 import json
 from typing import Any
@@ -32,16 +32,16 @@ _COLUMNS = [
 
 
 def build_crd() -> Schema:
-    spec = structural_schema(Spec) | {"description": "What to train, on what, and where.", _RULES: _spec_rules()}
+    spec = structural_schema(Spec) | {"description": "The model, data, phases and compute.", _RULES: _spec_rules()}
     status = structural_schema(Status)
-    status["description"] = "How far the job is. Written by the operator."
-    # Flux calls an object without a status healthy, so a new job gets one that is plainly out of date.
+    status["description"] = "The job's progress, as written by the operator."
+    # Flux calls an object without a status healthy, so a new job gets a default status that is marked stale.
     status["default"] = {"observedGeneration": -1}
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     name_rule = f"size(self.metadata.name) <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
     reuse_rule = "!has(self.spec.reuseFrom) || self.spec.reuseFrom != self.metadata.name"
     root = {
-        "description": "Aligns a language model: fine-tuning, DPO, a reward model, PPO or GRPO, and a verdict.",
+        "description": "Post-trains a language model with SFT, DPO, a reward model, PPO or GRPO, and evaluates it.",
         "type": "object",
         "required": ["spec"],
         _RULES: [
@@ -78,7 +78,10 @@ def build_crd() -> Schema:
 
 
 def structural_schema(model: type[BaseModel]) -> Schema:
-    """pydantic's schema without what a CRD refuses: references, unions with null, and numeric exclusive bounds."""
+    """Returns the model's JSON schema in the form that a CRD accepts.
+
+    References are inlined, unions with null are dropped, and exclusive bounds are written as booleans.
+    """
     schema = model.model_json_schema(schema_generator=_DefaultsAsWritten)
     return _convert(schema, schema.get("$defs", {}), user_written=issubclass(model, Settings))
 
@@ -102,7 +105,8 @@ def _convert(given: Schema, definitions: dict[str, Schema], user_written: bool) 
     given = _resolve(given, definitions)
     schema: Schema = {}
     if description := " ".join(given.get("description", "").split()):
-        # Defaults are told, not set: a phase's compute overrides exactly the fields that the user wrote.
+        # Defaults go in the description only. If the API server filled them in, each phase's compute would
+        # override every field of spec.compute.
         told = user_written and given.get("default") not in (None, "", [], {})
         schema["description"] = f"{description} Default: {json.dumps(given['default'])}." if told else description
     schema |= {keyword: given[keyword] for keyword in _COPIED_KEYWORDS if keyword in given}
@@ -115,7 +119,7 @@ def _convert(given: Schema, definitions: dict[str, Schema], user_written: bool) 
         schema["items"] = _convert(given["items"], definitions, user_written)
     if "properties" in given:
         if user_written:
-            # A misspelt field must reach the operator, which names it; the API server would drop it.
+            # A misspelt field must reach the operator, which reports it. The API server would silently drop it.
             schema[_KEEP_UNKNOWN] = True
         fields = given["properties"].items()
         schema["properties"] = {name: _convert(field, definitions, user_written) for name, field in fields}
@@ -139,7 +143,7 @@ def _resolve(schema: Schema, definitions: dict[str, Schema]) -> Schema:
 
 
 def _spec_rules() -> list[Schema]:
-    """The checks of conflicts.py that are cheap in CEL. None may refuse a spec that `parse_spec` accepts."""
+    """Returns the checks of conflicts.py that are cheap in CEL. No rule may refuse a spec that `parse_spec` accepts."""
     runs_ppo = "has(self.ppo) && (!has(self.phases) || 'ppo' in self.phases)"
     batch = f"(has(self.ppo.batchSize) ? self.ppo.batchSize : {Ppo().batch_size})"
     no_reference = "has(self.ppo.kl) && has(self.ppo.kl.coefficient) && self.ppo.kl.coefficient == 0.0"

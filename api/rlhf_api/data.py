@@ -13,58 +13,73 @@ class Columns(Settings):
     prompt: str | None = None
     """The column that holds the prompt."""
     response: str | None = None
-    """The column that holds the answer to imitate."""
+    """The column that holds the answer for SFT to imitate."""
     chosen: str | None = None
-    """The column that holds the preferred answer."""
+    """The column that holds the preferred answer of a preference pair."""
     rejected: str | None = None
-    """The column that holds the other answer."""
+    """The column that holds the rejected answer of a preference pair."""
     text: str | None = None
-    """The column that holds plain text for the pretraining mix."""
+    """The column that holds plain text for PPO's pretraining loss; see ppo.pretrainCoefficient."""
     messages: str | None = None
     """The column that holds a whole conversation, as a list of messages."""
 
 
 class Source(Settings):
     path: str = Field(min_length=1, max_length=4096)
-    """A file, folder or glob: on disk, or at s3://, gs:// or hf://. Relative to the manifest, or to /workspace."""
+    """A file, folder or glob, either on disk or at an s3://, gs:// or hf:// URL. A relative path starts at the
+    manifest's folder, or at /workspace on a cluster.
+    """
     columns: Columns = Columns()
-    """Column names, where the layout is not recognised."""
+    """The column names, for data whose layout is not recognised. For example: {prompt: question}."""
     use: list[Use] | None = Field(None, min_length=1, max_length=6)
-    """What the rows are for. Unset: every listed phase that the layout can feed."""
+    """The phases that train on these rows. eval marks held-out rows, and pretrain marks text for PPO's pretraining
+    loss. Unset: every phase of the job that can use rows of this layout.
+    """
 
 
 class PhaseShares(Settings):
     sft: float = Field(2, gt=0)
-    """The share of prompts for SFT."""
+    """The relative share of a source's prompts that goes to SFT."""
     dpo: float = Field(4, gt=0)
-    """The share of prompts for DPO."""
+    """The relative share of a source's prompts that goes to DPO."""
     reward: float = Field(4, gt=0)
-    """The share of prompts for the reward model."""
+    """The relative share of a source's prompts that goes to the reward model."""
     ppo: float = Field(4, gt=0)
-    """The share of prompts for PPO."""
+    """The relative share of a source's prompts that goes to PPO, GRPO or RLOO."""
 
 
 class Data(Settings):
     sources: list[Source] = Field(min_length=1, max_length=64)
-    """The files to learn from."""
+    """The data files to train and evaluate on."""
     phase_shares: PhaseShares = PhaseShares()
-    """How a source is cut, by prompt, among the phases that use it."""
+    """How a source's prompts are split among the phases that use it. With the defaults, sft, reward and ppo get 20%,
+    40% and 40%. Rows with the same prompt stay together.
+    """
     share_rows: bool = False
-    """Give every row to each phase that uses its source, instead of cutting it."""
+    """Give all of a source's rows to every phase that uses it, instead of splitting them by phaseShares."""
     eval_fraction: float = Field(0.05, ge=0, lt=1)
-    """The share of prompts held out, unless a source has use: [eval]."""
+    """The fraction of prompts to hold out for evaluation. It is ignored if a source has use: [eval]."""
     max_dropped_fraction: float = Field(0.1, ge=0, le=1)
-    """prepare fails if more of the rows than this are faulty. Rows lost to the token limits do not count."""
+    """The prepare phase fails if more than this fraction of the rows is dropped as faulty. Rows that are dropped
+    because of the token limits do not count.
+    """
     max_prompt_tokens: int = Field(256, ge=1)
-    """The longest prompt, chat template included."""
+    """The maximum length of a prompt in tokens, including the chat template. See longPrompts."""
     max_response_tokens: int = Field(256, ge=1)
-    """The longest answer, end token included. Longer ones are cut, and PPO stops sampling here."""
+    """The maximum length of a response in tokens, including the end token. Longer responses in the data are truncated,
+    and generation stops at this length.
+    """
     long_prompts: Literal["truncate", "drop"] = "truncate"
-    """Whether a prompt that is too long loses its oldest turns and then its start, or its row is dropped."""
+    """How to handle a prompt longer than maxPromptTokens. truncate: remove its oldest turns, and then tokens from its
+    start. drop: drop the row.
+    """
     chat_template: str | None = Field(None, min_length=1)
-    """A Jinja chat template. Unset: the tokenizer's; without one, plain prompt + response + EOS."""
+    """A Jinja chat template to use instead of the tokenizer's. It is saved with the trained model, so the exported
+    model has this template too. Unset: the tokenizer's template, or plain prompt + response + EOS if the tokenizer has
+    none.
+    """
     system_prompt: str | None = Field(None, min_length=1)
-    """A system message put before every prompt that has none of its own."""
+    """A system message to put before every prompt that does not have its own."""
 
     @property
     def holds_out(self) -> bool:

@@ -1,4 +1,4 @@
-"""What prepare learnt about the data and the models: findings.json, which `rlhf inspect` and the report show."""
+"""findings.json: prepare's statistics on the data and the models, which `rlhf inspect` and the report show."""
 
 from typing import Literal
 
@@ -9,30 +9,30 @@ class SourceFindings(Record):
     path: str
     layout: str
     sha256: dict[str, str]
-    """Of each file, by its name."""
+    """The SHA-256 of each file, by file name."""
     rows: int
     prompts: int
-    """Distinct ones. A conversation counts by its opening turn."""
+    """The number of distinct prompts. Conversations with the same first turn count as one."""
     feeds: list[str]
     traits: dict[str, int] = {}
-    """How many rows are multi-turn, repeated, and so on."""
+    """The number of rows with each trait, such as multi-turn or repeated."""
     longer_wins: float | None = None
-    """The share of pairs whose chosen answer has more characters. A tie counts as half."""
+    """The fraction of pairs whose chosen answer has more characters than the rejected one. A tie counts as half."""
 
 
 class Lengths(Record):
-    """In tokens, before any cut."""
+    """Statistics of lengths in tokens, before truncation."""
 
     median: int
     percentile_95: int
     longest: int
     mean_kept: float
-    """After the cut."""
+    """The mean length after truncation."""
     cut_fraction: float
 
 
 class Stretch(Record):
-    """Part of an example, as the model sees it."""
+    """One segment of an example row, such as its prompt, as the model sees it."""
 
     role: Literal["prompt", "response", "chosen", "rejected"]
     text: str
@@ -49,25 +49,26 @@ class UseFindings(Record):
 
     @property
     def length_baseline(self) -> tuple[str, float] | None:
-        """Whether to always choose the longer or the shorter answer, and the held-out accuracy that this gets."""
+        """The better of always choosing the "longer" or the "shorter" answer, and that rule's held-out accuracy."""
         if (longer := self.held_out_longer_wins) is None:
             return None
         return ("longer", longer) if longer >= 0.5 else ("shorter", 1 - longer)
 
 
 class ModelShape(Record):
-    """What the estimate of memory needs to know of a model."""
+    """The dimensions of a model that the memory estimate needs."""
 
     parameters: int
     layers: int = 0
     width: int = 0
+    """The hidden size."""
     vocabulary: int = 0
     activations: int = 0
-    """The numbers that one layer keeps of one token for the backward pass."""
+    """The tensor elements that one layer saves for the backward pass, per token."""
     cached: int = 0
-    """The numbers that one layer keeps of one token in the KV cache."""
+    """The tensor elements that one layer keeps in the KV cache, per token."""
     adaptable: dict[str, int] = {}
-    """By the name of a kind of linear layer: the parameters that LoRA adds to all of them, for each unit of rank."""
+    """For each name of a linear layer, such as q_proj: the parameters that rank-1 LoRA adds over the whole model."""
 
 
 class Findings(Record):
@@ -75,9 +76,9 @@ class Findings(Record):
     sources: list[SourceFindings]
     uses: dict[str, UseFindings]
     dropped: dict[str, int]
-    """Rows, by reason."""
+    """The number of dropped rows, by reason."""
     models: dict[str, ModelShape]
-    """By role: policy, reward, critic; and each classifier by the field that names it."""
+    """The models by role (policy, reward, critic), and each classifier by the spec field that names it."""
     warnings: list[str] = []
     native_bf16: bool = False
-    """Whether prepare's processor multiplies bf16, which is then what `precision: auto` means on it."""
+    """Whether the CPU that ran prepare supports bf16 natively. If so, `precision: auto` means bf16 on that CPU."""

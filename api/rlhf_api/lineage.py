@@ -1,4 +1,4 @@
-"""The part of a spec that may be published with its results: what is learnt, and never where, or with whose rights."""
+"""Selects the settings that may be published in a model card or report: no compute, environment or credentials."""
 
 from typing import Any
 

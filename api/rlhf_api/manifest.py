@@ -99,7 +99,7 @@ def _read_documents(path: Path) -> list[Any]:
         raise InvalidSpec(f"line {error.problem_mark.line + 1}: not valid YAML: {error.problem}") from None
     except (YAMLError, ValueError) as error:
         raise InvalidSpec(f"not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
-    except RecursionError:
+    except RecursionError:  # a long chain of aliases, each inside the next
         raise InvalidSpec(f"nested more than {MAX_DEPTH} deep") from None
     except (LookupError, TypeError, AssertionError) as error:  # how ruamel.yaml fails on, say, `!!bool maybe`
         raise InvalidSpec(f"not valid YAML: a !!tag or %directive does not fit its value ({error!r:.80})") from None

@@ -1,4 +1,4 @@
-"""The peak memory of one rank's device, from the spec and prepare's findings; and the least change that would fit."""
+"""Estimates the peak memory of one rank's device, and finds the smallest change of settings that would fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,22 +12,22 @@ from rlhf_api.training import Lora
 MIB = 2**20
 # On a CPU: Python, torch and DeepSpeed. On a GPU: CUDA's context, and NCCL's and cuBLAS's buffers.
 RUNTIME_BYTES = {False: 600 * MIB, True: 1536 * MIB}
-# These follow the trainer's own sizes, by whether the device is a GPU.
+# The sizes of the trainer's buffers, keyed by whether the device is a GPU.
 BUCKET_ELEMENTS = {False: 2**23, True: 2**27}
 LOGIT_ELEMENTS = {False: 2**22, True: 2**27}
 CPU_SLOTS = 256
-# A GPU's cache shrinks to the memory that is free, so it needs room for no more responses than this.
+# On a GPU the KV cache shrinks to fit the free memory, so the estimate reserves room for only this many responses.
 FEWEST_SLOTS = 16
 DRAW_BYTES = 32
-# What a CPU's allocator holds beyond the tensors, as a share of them. It is fitted to measured peaks.
+# The CPU allocator's overhead, as a fraction of the tensors' size. The value is fitted to measured peaks.
 CPU_SLACK = 0.2
-# The rest is lost to fragmentation.
+# The fraction of a device's memory that can be used. The rest is lost to fragmentation.
 USABLE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Setup:
-    """All that memory depends on, and that a user might change to save some."""
+    """The settings that memory use depends on, and that a user might change to save memory."""
 
     on_gpu: bool
     ranks: int
@@ -47,6 +47,7 @@ class Setup:
         )
 
     def share(self, from_stage: int) -> float:
+        """Returns the fraction that one rank holds of state that ZeRO shards at `from_stage` and above."""
         return 1 / self.ranks if self.stage >= from_stage else 1
 
 
@@ -81,23 +82,23 @@ def estimate(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup) -> 
     counts = [_trained_parameters(shape, setup.lora) for shape in learners]
     whole, trained = sum(shape.parameters for shape in learners) * size, sum(counts)
     weights = (0 if "parameters" in setup.offload else whole * setup.share(3)) + frozen
-    if phase == "ppo" and not setup.on_gpu:  # the best weights and their average, which a GPU leaves to its host
+    if phase == "ppo" and not setup.on_gpu:  # the best weights and the EMA, which a GPU job keeps in host memory
         weights += counts[0] * (size + 4 * bool(spec.ppo.ema_decay)) * setup.share(3)
-    # Float32 weights and Adam's two moments; and while it steps, one learner's gradient in float32.
+    # The optimiser holds float32 weights and Adam's two moments, plus one model's float32 gradient during its step.
     own = 0.0 if "optimizer" in setup.offload else setup.share(1)
     optimizer = trained * own * (8 if (size, setup.stage) == (4, 0) else 12)
     gradients, bucket = trained * size * setup.share(2), min(trained, BUCKET_ELEMENTS[setup.on_gpu]) * size
     stepping = gradients + bucket + max(counts) * 4 * own
     passing = gradients + bucket + _pass_bytes(spec, phase, findings, learners, setup)
-    # Under ZeRO-3 a model is still whole while it is loaded, and the policy while it samples.
+    # Under ZeRO-3 a model is still unsharded while it is loaded, and the policy is gathered for generation.
     gathered = learners[0].parameters * size if setup.stage == 3 else 0
     return Estimate(setup.on_gpu, weights, optimizer, max(stepping, passing, sampling + gathered), gradients)
 
 
 def smallest_change(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup, device_bytes: float) -> list[str]:
-    """The fewest settings that make it fit, and of those the cheapest; none if nothing does.
+    """Returns the fewest and cheapest settings that make the phase fit the device, or [] if no settings do.
 
-    LoRA comes only after all that leaves the result alone, and more nodes last of all.
+    Settings that do not change the result are tried first, then LoRA, and more nodes last.
     """
     harmless, lora, nodes = (
         list(_harmless_changes(phase, setup)),
@@ -160,7 +161,7 @@ def _frozen_bytes(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup
         sharded.append(findings.models["policy"])
     whole = [shape for field, shape in findings.models.items() if field.startswith(f"{section}.rewards")]
     counts = [*(shape.parameters * setup.share(3) for shape in sharded), *(shape.parameters for shape in whole)]
-    # Offloaded, they visit the device one at a time.
+    # Offloaded frozen models are moved to the device one at a time.
     return (max(counts, default=0) if "frozen" in setup.offload else sum(counts)) * setup.weight_bytes
 
 
@@ -169,7 +170,7 @@ def _pass_bytes(spec: Spec, phase: GangPhase, findings: Findings, learners: list
     use, data = findings.uses[phase], spec.data
     prompt = use.prompt_lengths.mean_kept if use.prompt_lengths else data.max_prompt_tokens
     response = use.response_lengths.mean_kept if use.response_lengths else data.max_response_tokens
-    # A prompt that several responses share is read once.
+    # A prompt that several responses share goes through the model once.
     if phase == "ppo":
         samples, length = (
             spec.ppo.mini_batch_size or spec.ppo.batch_size,
@@ -177,7 +178,7 @@ def _pass_bytes(spec: Spec, phase: GangPhase, findings: Findings, learners: list
         )
     else:
         samples, length = spec.training(phase).batch_size, prompt + response * (1 if phase == "sft" else 2)
-    # With a critic, both passes may be held at once.
+    # With a critic, the activations of both the policy and the critic may be held at once.
     tokens = min(-(-samples // setup.ranks) * length * len(learners), max(setup.micro_batch_tokens, length))
     shape = max(learners, key=lambda shape: shape.layers * shape.activations)
     kept = shape.layers * shape.width + shape.activations if setup.checkpointing else shape.layers * shape.activations
@@ -193,7 +194,7 @@ def _sampling_bytes(spec: Spec, phase: GangPhase, policy: ModelShape, setup: Set
 
 
 def with_default_stage(spec: Spec, phase: GangPhase, findings: Findings, setup: Setup, device_bytes: float) -> Setup:
-    """Left unset, the stage is 3 on GPUs that 2 would not fit."""
+    """Returns `setup` with ZeRO stage 3 if zeroStage is unset and stage 2 would not fit the phase's GPUs."""
     may_choose = setup.on_gpu and setup.ranks > 1 and spec.compute_for(phase).zero_stage is None
     return (
         replace(setup, stage=3)

@@ -1,4 +1,4 @@
-"""One podTemplate over another, or a spec over defaults. The Python client has no strategic merge."""
+"""Merges one podTemplate over another, or a spec over defaults. The Python client has no strategic merge patch."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from rlhf_api.outcomes import InvalidSpec
 
 # One volume may be mounted at several paths, so a mount's name does not identify it.
 _IDENTITY = {"volumeMounts": "mountPath"}
-# An item here has one source (value or valueFrom, emptyDir or hostPath); a blend of two would be invalid.
+# Items of these lists have exactly one source, such as value or valueFrom. Merging two could give an invalid item.
 _REPLACED_WHOLE = ("env", "volumes", "volumeMounts")
 
 
 def merge(base: Any, overlay: Any, field: str) -> Any:
-    """Mappings merge by key and lists of objects by name; anything else is replaced.
+    """Returns `overlay` merged over `base`: mappings by key, and lists of objects by name. Other values are replaced.
 
-    `field` is for messages. They quote no value, which might be a credential.
+    `field` is the path to name in error messages. They never quote a value, because it might be a credential.
     """
     if isinstance(base, dict):
         if not isinstance(overlay, dict):

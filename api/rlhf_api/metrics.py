@@ -1,4 +1,4 @@
-"""One name for each metric everywhere, and the progress that rank 0 reports."""
+"""The naming of metrics in Prometheus and TensorBoard, and the progress record that rank 0 serves."""
 
 from rlhf_api.base import Record
 from rlhf_api.spec import PhaseName
@@ -9,7 +9,7 @@ METRICS_PORT = 9400
 REWARD_COMPONENT_PREFIX = "reward/"
 REWARD_COMPONENT = "reward_component"
 
-# Prometheus gives every target a `job` label of its own, so the RLHFJob's name goes by another.
+# Prometheus gives every target a `job` label of its own, so the RLHFJob's name needs another label.
 NAMESPACE_LABEL = "namespace"
 JOB_LABEL = "rlhf_job"
 
@@ -23,7 +23,7 @@ def tensorboard_tag(phase: PhaseName, metric: str) -> str:
 
 
 class Progress(Record):
-    """The body of /progress. For display only: nothing is decided from it."""
+    """The body of the /progress endpoint. It is only displayed, and no decision depends on it."""
 
     phase: PhaseName
     key: str

@@ -1,4 +1,4 @@
-"""How an attempt at a phase can end, and the message in which the trainer says so."""
+"""The ways in which an attempt at a phase can end, and the Report in which the trainer states the outcome."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from pydantic import FiniteFloat, field_serializer, field_validator
 
 from rlhf_api.base import PhaseName, Record
 
-# The kubelet keeps no more of a termination message.
+# The kubelet truncates a termination message at this size.
 MAX_REPORT_BYTES = 4096
 
 MEMORY_ADVICE = (
@@ -76,7 +76,7 @@ class Interrupted(PhaseError):
 
 
 class Unreachable(PhaseError):
-    """A service did not answer. It may later, so the phase is worth another attempt."""
+    """A service did not answer. It may answer later, so the phase is retried."""
 
     outcome = Outcome.CRASHED
 
@@ -86,7 +86,7 @@ class Hung(PhaseError):
 
 
 class Report(Record):
-    """How an attempt ended. It is both the pod's termination message and, once final, result.json."""
+    """How an attempt ended. It is the pod's termination message, and also result.json once the outcome is final."""
 
     format: Literal[1] = 1
     phase: PhaseName
@@ -94,14 +94,14 @@ class Report(Record):
     outcome: Outcome
     message: str = ""
     steps: int = 0
-    """The steps that are safe: all of them once the phase has ended for good, else those of its newest checkpoint."""
+    """The steps that a restart would not lose: all steps of a finished phase, else those of the newest checkpoint."""
     metrics: dict[str, float] = {}
     seconds: FiniteFloat = 0
-    """In a result: how long the attempt that ended the phase took, loading and saving included."""
+    """In result.json: the duration of the attempt that finished the phase, including loading and saving."""
     digests: dict[str, str] = {}
-    """From prepare: a digest of each input, which `phase_keys` needs."""
+    """Set by prepare: the content digest of each input, from which `phase_keys` computes the cache keys."""
     lost_peer: bool = False
-    """The error only says that another rank went away, so that rank's report has the cause."""
+    """True if this rank only lost its connection to another rank. The other rank's report has the real cause."""
 
     @field_validator("message")
     @classmethod
@@ -133,7 +133,7 @@ class Report(Record):
         return self.model_validate({**dict(super().model_copy(deep=deep)), **(update or {})})
 
     def termination_message(self) -> str:
-        """JSON that fits a termination message. Metrics, then the end of the message, give way to the rest."""
+        """Returns JSON that fits a pod's termination message, by shortening the message and dropping metrics."""
         report = self
         while len((text := report.model_dump_json()).encode()) > MAX_REPORT_BYTES:
             if len(report.message) > MAX_REPORT_BYTES // 8 or not report.metrics:

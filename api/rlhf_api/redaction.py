@@ -1,4 +1,4 @@
-"""Keeps credentials out of messages and logs, which more people can read than may read a Secret."""
+"""Removes credentials from messages and logs, because more people can read those than may read a Secret."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,21 +8,21 @@ REDACTED = "[redacted]"
 MIN_SECRET_LENGTH = 8
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|(API)?KEY)(_|$)", re.IGNORECASE)
-# HF_TOKEN_PATH and the like say where a secret is, and that helps to find a mistake.
+# HF_TOKEN_PATH and the like hold a secret's location, not its value, and help with debugging.
 _POINTER_NAME = re.compile(r"_(PATH|FILE|DIR|SOCK)$", re.IGNORECASE)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]{1,1024}(?=@)")
 
 
 def is_credential(name: str, value: str) -> bool:
-    """Whether a variable looks as if it holds one."""
+    """Returns whether an environment variable's name or value looks like a credential."""
     return (_has_secret_name(name) and len(value) >= MIN_SECRET_LENGTH) or bool(_URL_CREDENTIALS.search(value))
 
 
 class Redactor:
     def __init__(self, variables: Mapping[str, str], secret_names: Collection[str] = ()) -> None:
-        """`secret_names` are variables that are known to come from a Secret, whatever they are called."""
+        """`secret_names` lists variables that come from a Secret. Their values are redacted whatever their names."""
         values = [value for name, value in variables.items() if name in secret_names or _has_secret_name(name)]
-        # Line by line, because a log is: a private key has many.
+        # Logs are redacted line by line, so each line of a multi-line secret, such as a private key, is matched alone.
         lines = {line.strip() for value in values for line in value.splitlines()}
         self._secrets = sorted((line for line in lines if len(line) >= MIN_SECRET_LENGTH), key=len, reverse=True)
 
@@ -33,7 +33,7 @@ class Redactor:
 
 
 def without_credentials(reference: str) -> str:
-    """A path or an address as it may be published: a URL loses its user, password and query."""
+    """Returns a path or URL that is safe to publish: a URL's user, password and query string are removed."""
     if not reference.startswith(("http://", "https://")):
         return _URL_CREDENTIALS.sub(REDACTED, reference)
     return _URL_CREDENTIALS.sub(REDACTED, reference).partition("?")[0]

@@ -1,4 +1,4 @@
-"""The sections of the spec that judge a job's results, and send them elsewhere."""
+"""The sections of the spec that evaluate, export and track a job's results."""
 
 import re
 
@@ -13,18 +13,22 @@ KEY_MARK = "{key}"
 
 class Evaluate(PhaseSettings):
     prompts: int = Field(128, ge=1)
-    """How many held-out prompts both models answer, if there are that many."""
+    """The maximum number of held-out prompts that both models answer."""
     temperature: float | None = Field(None, gt=0)
-    """What both models sample at. Unset: ppo.temperature if PPO ran, else 1."""
+    """The sampling temperature for both models. Unset: ppo.temperature if the job has a ppo phase, else 1."""
     rewards: list[RewardTerm] | None = Field(None, min_length=1, max_length=16)
-    """The judges, written as ppo.rewards. Unset: those."""
+    """The rewards that judge both models' answers, written like ppo.rewards. Unset: ppo.rewards."""
     min_win_rate: float | None = Field(None, ge=0, le=1)
-    """A gate: below this win rate, the job fails and nothing is exported."""
+    """If the final model's win rate is below this, the job fails as GateFailed and nothing is exported. Changing the
+    threshold never retrains.
+    """
 
 
 class Export(PhaseSettings):
     path: str | None = Field(None, min_length=1, max_length=1024)
-    """A folder, s3://bucket/folder, gs://bucket/folder or hf://owner/name. {key} stands for the model's key."""
+    """Where to copy the final model: a folder, s3://bucket/folder, gs://bucket/folder or hf://owner/name. {key} is
+    replaced by the model's cache key, so models/{key} gives each model its own folder.
+    """
 
     @field_validator("path")
     @classmethod
@@ -45,11 +49,11 @@ class Export(PhaseSettings):
 
 class Wandb(Settings):
     project: str = Field(pattern=r"^[^/\\#?%:]+$", max_length=128)
-    """The project, in which each training phase is a run."""
+    """The W&B project. Each training phase is one run in it."""
     entity: str | None = Field(None, min_length=1)
-    """The team or user that owns it. Unset: the default of WANDB_API_KEY."""
+    """The W&B team or user that owns the project. Unset: the default entity of WANDB_API_KEY."""
 
 
 class Tracking(Settings):
     wandb: Wandb | None = None
-    """Log to Weights & Biases. It needs the wandb extra."""
+    """Log metrics to Weights & Biases. This needs the wandb extra, which the trainer image has."""

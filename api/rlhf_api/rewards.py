@@ -1,4 +1,4 @@
-"""A term of a score, as ppo.rewards and evaluate.rewards list them."""
+"""One entry of ppo.rewards or evaluate.rewards. A response's score is the weighted sum of the entries."""
 
 import re
 from typing import Literal, Self
@@ -9,9 +9,9 @@ from rlhf_api.base import Settings
 
 RewardSection = Literal["ppo", "evaluate"]
 
-# How a score is fetched, and not what it is. These are in no key.
+# These fields affect how a score is fetched but not its value, so they are not part of any cache key.
 DELIVERY_FIELDS = ("timeoutSeconds", "batchSize", "concurrency", "retries", "tokenEnv")
-# A reward must be given up on, by name, before the watchdog ends the gang without one.
+# A reward times out before the stall timeout fires, so that the error can name the reward.
 SHARE_OF_STALL_TIMEOUT = 0.9
 
 _KINDS = ("phase", "model", "function", "url", "match")
@@ -24,9 +24,11 @@ _OPTION_KINDS = {
 
 class Match(Settings):
     column: str = Field(min_length=1)
-    """The column that holds the right answer."""
+    """The data column that holds the correct answer."""
     pattern: str | None = Field(None, min_length=1, max_length=1024)
-    """A regular expression. Its last match, or that match's group, is the answer. Unset: the whole response."""
+    """A regular expression that extracts the answer from a response, such as "#### (.+)". The last match is used, or
+    its capture group if the pattern has one. Unset: the whole response is the answer.
+    """
 
     @field_validator("pattern")
     @classmethod
@@ -42,33 +44,35 @@ class Match(Settings):
 
 class RewardTerm(Settings):
     name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$", max_length=63)
-    """Its name in metrics and messages."""
+    """The name of this reward in messages and metrics, where it appears as reward/NAME."""
     weight: float = 1
-    """Its weight in the sum."""
+    """The factor by which this reward is multiplied in the total score."""
     phase: Literal["reward"] | None = None
-    """Score with the model that this phase trained."""
+    """Score with the reward model that this job's reward phase trains."""
     model: str | None = Field(None, min_length=1, max_length=4096)
     """Score with a Hugging Face sequence classifier: a hub id, id@revision, or a folder."""
     label: str | None = Field(None, min_length=1)
-    """For a model with several labels: the one whose probability is the score."""
+    """For a classifier with several labels: the label whose probability is the score."""
     input: Literal["exchange", "pair", "response"] = "exchange"
-    """What a model reads: prompt and response as one text or chat, as a pair of texts, or the response alone."""
+    """The text that the classifier is given. exchange: the prompt and the response as one text or chat. pair: the
+    prompt and the response as a text pair. response: the response alone.
+    """
     function: str | None = Field(None, pattern=r"^.+\.py:[A-Za-z_][A-Za-z0-9_]*$", max_length=4096)
-    """Score with a Python function, written file.py:name."""
+    """Score with a Python function, written as file.py:function_name."""
     match: Match | None = None
-    """Score 1 for an answer that equals a column's, and 0 for any other."""
+    """Score 1 if the response's answer equals the value in a data column, and 0 otherwise."""
     url: str | None = Field(None, pattern=r"^https?://[^\s/]\S*$", max_length=4096)
-    """Score with a service, which is sent a function's keywords as JSON."""
+    """Score with an HTTP service. It receives, as JSON, the keyword arguments that a reward function would get."""
     token_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$", max_length=253)
     """For a url: the environment variable whose value is sent as a bearer token."""
     batch_size: int = Field(16, ge=1)
-    """For a url: responses in one request."""
+    """For a url: the number of responses in one request."""
     concurrency: int = Field(8, ge=1, le=256)
-    """For a url: requests that each rank has open at once."""
+    """For a url: the number of requests that each rank may have in flight."""
     retries: int = Field(4, ge=0, le=20)
-    """For a url: how often a request is repeated after a timeout, a lost connection, or status 408, 429 or 5xx."""
+    """For a url: the number of retries after a timeout, a lost connection, or HTTP status 408, 429 or 5xx."""
     timeout_seconds: float | None = Field(None, gt=0)
-    """How long one request or call may take. Unset: 60 for a url, else nine tenths of stallTimeoutSeconds."""
+    """The time limit of one request or function call. Unset: 60 for a url, else 90% of stallTimeoutSeconds."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

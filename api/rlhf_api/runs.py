@@ -1,4 +1,4 @@
-"""The run folder (format 1), and the request that tells a trainer what to do in it."""
+"""The layout of a run folder (format 1), and the request that tells the trainer which phase to run in it."""
 
 import os
 import uuid
@@ -86,20 +86,20 @@ class PhaseFolder:
         return self.checkpoints / f"step-{step}"
 
     def checkpoint_steps(self) -> list[int]:
-        """Newest first."""
+        """Returns the step of each checkpoint, newest first."""
         numbers = (folder.name.removeprefix("step-") for folder in self.checkpoints.glob("step-*"))
         return sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
 
     def read_result(self) -> Report | None:
-        """None until the phase has ended for good."""
+        """Returns the contents of result.json, or None if the phase has no final outcome yet."""
         return Report.model_validate_json(self.result.read_bytes()) if self.result.exists() else None
 
     def read_findings(self) -> Findings | None:
-        """None if the prepare that ran here wrote none."""
+        """Returns the contents of findings.json, or None if the folder has no such file."""
         return Findings.model_validate_json(self.findings.read_bytes()) if self.findings.exists() else None
 
     def read_samples(self) -> list["Sample"]:
-        """A line that is still being written is left out."""
+        """Returns the lines of samples.jsonl, without a last line that is still being written."""
         lines = self.samples.read_bytes().split(b"\n")[:-1] if self.samples.exists() else []
         return [Sample.model_validate_json(line) for line in lines]
 
@@ -116,7 +116,7 @@ class RunFolder:
 
     @property
     def inputs(self) -> Path:
-        """Models, files and prepared tokens, each in a folder named by its digest."""
+        """The folder of fetched models, data files and prepared tokens, each in a subfolder named by its digest."""
         return self.path / "inputs"
 
     @property
@@ -143,35 +143,36 @@ class Sample(Record):
 
 
 class PhaseRequest(Record):
-    """The file that `python -m rlhf_trainer.launch` is given."""
+    """The request to run one phase: the JSON file that `python -m rlhf_trainer.launch` is given."""
 
     format: Literal[1] = 1
     name: str
     namespace: str | None = None
-    """None outside a cluster."""
+    """The job's Kubernetes namespace, or None outside a cluster."""
     phase: PhaseName
     key: str
+    """The phase's cache key."""
     spec: Spec
     digests: dict[str, str] = {}
-    """What prepare returned; empty for prepare itself."""
+    """The content digest of each input, as prepare reported it. Empty in the request for prepare itself."""
     stamps: dict[str, str] = {}
-    """Under `rlhf run`: by reference, a value that changes whenever that local input does."""
+    """Under `rlhf run`: a fingerprint of each local input, by its path in the spec. It changes when the input does."""
     base_folder: Path
-    """Where the manifest's relative paths start."""
+    """The folder that the manifest's relative paths start from."""
     files_folder: Path | None = None
-    """For prepare on a cluster: where spec.files is mounted."""
+    """For prepare on a cluster: the folder where the ConfigMaps of spec.files are mounted."""
     runs_root: Path
     nodes: int = 1
     processes: int | None = None
-    """Ranks on each node. None: as many as the spec asks for and this machine has GPUs for."""
+    """The number of ranks on each node. None: as many as the spec asks for, up to this machine's GPUs."""
     leader_host: str | None = None
-    """Where the other nodes find node 0."""
+    """The host name of node 0, which the other nodes connect to."""
     metrics_port: int | None = None
-    """Where rank 0 serves /metrics and /progress; None serves nothing."""
+    """The port on which rank 0 serves /metrics and /progress. None starts no server."""
     inspecting: bool = False
-    """For prepare: the later phases need not be able to run on this machine."""
+    """Set by `rlhf inspect`: prepare does not require that the later phases can run on this machine."""
     reuse_only: bool = False
-    """This pod is not sized for training: take the phase from spec.reuseFrom, or fail."""
+    """This pod is too small to train. It must find the phase finished, here or in spec.reuseFrom, or else fail."""
 
     @field_serializer("spec")
     def _spec_as_written(self, spec: Spec) -> dict[str, Any]:

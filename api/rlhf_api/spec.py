@@ -29,7 +29,7 @@ NAME_RULE = (
 
 TrainingPhase = Literal["sft", "dpo", "reward", "ppo"]
 TRAINING_PHASES: tuple[TrainingPhase, ...] = get_args(TrainingPhase)
-# Those that spec.phases can list. They run on the ranks that compute describes.
+# The phases that spec.phases can list. Each runs on a gang: the pods that spec.compute describes, started together.
 GangPhase = Literal["sft", "dpo", "reward", "ppo", "evaluate"]
 GANG_PHASES: tuple[GangPhase, ...] = get_args(GangPhase)
 ALL_PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
@@ -41,7 +41,7 @@ STORAGE_REQUIRED = (
 
 
 def runs_as_gang(phase: str) -> TypeGuard[GangPhase]:
-    """The others, prepare and export, run in one pod without GPUs."""
+    """Returns whether the phase runs on the training ranks. prepare and export run in one pod without GPUs."""
     return phase in GANG_PHASES
 
 
@@ -56,38 +56,49 @@ def final_phase_of(phases: Collection[str]) -> TrainingPhase | None:
 
 class Spec(Settings):
     model: str = Field(min_length=1, max_length=4096)
-    """The model to align: a Hugging Face hub id, id@revision, or a folder."""
+    """The model to train: a Hugging Face hub id, id@revision, or a folder."""
     trust_remote_code: bool = False
-    """Run the Python files that come with a model. Pin such a model with id@revision."""
+    """Allow running the Python code that comes with a model, as trust_remote_code does in transformers. Pin such a
+    model with id@revision.
+    """
     phases: list[GangPhase] = Field(DEFAULT_PHASES, min_length=1, max_length=5)
-    """Always run in the order sft, dpo, reward, ppo, evaluate. Unset, evaluate follows if any prompt is held out."""
+    """The phases to run. They always run in the order sft, dpo, reward, ppo, evaluate. For GRPO or RLOO, list ppo and
+    set ppo.advantage to grpo or rloo. If this field is unset, evaluate also runs, provided that some prompts are held
+    out.
+    """
     seed: int = Field(1234, ge=0, le=2**32 - 1)
-    """Decides the data split, the order of rows, new weights and every sampled token."""
+    """The random seed for the data split, the order of rows, newly initialised weights and all sampling."""
     revision: str = ""
-    """Any new value reads the inputs again and retries a failed job, unless it diverged."""
+    """Any text; this is not a hub revision. Change it to make the job fetch its models and data again, or to retry a
+    failed job. A phase that succeeded or diverged runs again only if its inputs turn out to have changed.
+    """
     reuse_from: str | None = Field(None, pattern=NAME_PATTERN, max_length=MAX_NAME_LENGTH)
-    """Another job on the same volume. Its phases whose keys match are taken, and waited for if need be."""
+    """The name of another job on the same volume. A phase that has the same cache key in both jobs is copied from that
+    job instead of being trained. If that job has yet to finish the phase, this job waits.
+    """
     files: list[FileSource] = Field([], max_length=32)
-    """On a cluster: small files from ConfigMaps. A relative path to data or code looks here before the volume."""
+    """On a cluster: ConfigMaps that provide small files, such as reward functions. A relative path to data or code is
+    looked up in these files first, and then on the volume.
+    """
     data: Data
-    """What to learn from."""
+    """The training data, and how it is split and tokenised."""
     prepare: PhaseSettings = PhaseSettings()
     """The phase that fetches, checks and tokenises the inputs, in one pod without GPUs."""
     sft: Sft = Sft()
-    """Supervised fine-tuning."""
+    """Supervised fine-tuning (SFT)."""
     dpo: Dpo = Dpo()
-    """Direct preference optimisation on pairs."""
+    """Direct preference optimisation (DPO) on preference pairs. It runs only if phases lists dpo."""
     reward: Reward = Reward()
-    """Training of the reward model on pairs."""
+    """Training of the reward model on preference pairs."""
     ppo: Ppo = Ppo()
-    """Reinforcement learning against the rewards: PPO, GRPO or RLOO."""
+    """Reinforcement learning against the rewards. ppo.advantage selects PPO, GRPO or RLOO."""
     evaluate: Evaluate = Evaluate()
-    """The comparison of the final model with the one that its last phase started from."""
+    """The phase that compares the final model with the model that its last training phase started from."""
 
     compute: Compute = Compute()
-    """Where and how the phases run."""
+    """The nodes, GPUs and memory settings of the training phases and evaluate. A phase can override them."""
     image: str | None = Field(None, min_length=1)
-    """The trainer image. Unset: the chart's trainer image when the job started."""
+    """The trainer's container image. Unset: the Helm chart's trainer image at the time the job started."""
     service_account_name: str | None = Field(None, min_length=1)
     """The ServiceAccount of every pod."""
     env: list[EnvVar] = []
@@ -97,21 +108,27 @@ class Spec(Settings):
     storage: Storage | None = None
     """The volume that holds inputs and results. Required on a cluster."""
     checkpoint: Checkpoint = Checkpoint()
-    """When a phase saves what it needs to resume."""
+    """When a training phase saves a checkpoint to resume from."""
     tracking: Tracking = Tracking()
-    """Where metrics go, besides the run folder and Prometheus."""
+    """Experiment trackers to send metrics to, in addition to the run folder and Prometheus."""
     export: Export = Export()
-    """Where the final model is copied, in one pod without GPUs."""
+    """The phase that copies the final model elsewhere, in one pod without GPUs. It runs if export.path is set."""
     suspend: bool = False
-    """On a cluster: checkpoint, free the nodes, and wait until this is false again."""
+    """On a cluster: set to true to save a checkpoint and free the nodes, and back to false to resume."""
     max_restarts: int = Field(3, ge=0)
-    """How many crashes in a row with no new checkpoint a phase is restarted after. Evictions are free."""
+    """The number of times in a row that a crashed phase is restarted. A new checkpoint resets the count, and evictions
+    are not counted.
+    """
     start_timeout_seconds: int = Field(1800, ge=1, le=2**31 - 1)
-    """On a cluster: how long a phase's pods may take to start, not counting time in a queue, before the job fails."""
+    """On a cluster: the job fails if a phase's pods take longer than this to start. Time in a Kueue queue does not
+    count.
+    """
     stall_timeout_seconds: int = Field(1800, ge=1, le=30 * 86400)
-    """How long a running gang may show no sign of progress before it ends as Hung."""
+    """A running phase ends as Hung if its ranks show no progress for this long."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
-    """On a cluster: remove a finished job's Jobs and pods after this long. The RLHFJob and its results stay."""
+    """On a cluster: delete the Kubernetes Jobs and pods this long after the RLHFJob has finished. The RLHFJob and its
+    results are kept.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -141,7 +158,7 @@ class Spec(Settings):
 
     @property
     def policy_phases(self) -> list[TrainingPhase]:
-        """Each of these starts from the model of the one before it."""
+        """The phases that train the policy, in order. Each starts from the previous phase's model."""
         return [phase for phase in self.trained if phase != "reward"]
 
     @property
@@ -157,7 +174,7 @@ class Spec(Settings):
 
     @property
     def reward_sections(self) -> list[RewardSection]:
-        """Those whose rewards a listed phase calls."""
+        """The sections, ppo or evaluate, whose rewards are used by a phase that spec.phases lists."""
         sections: list[RewardSection] = ["ppo"] if "ppo" in self.phases else []
         return list(dict.fromkeys([*sections, self.judges_section])) if "evaluate" in self.phases else sections
 
@@ -165,7 +182,7 @@ class Spec(Settings):
         return self.ppo.rewards if section == "ppo" else self.evaluate.rewards or []
 
     def starts_from(self, phase: TrainingPhase) -> TrainingPhase | None:
-        """The phase whose policy this one goes on from. None: it starts from an input."""
+        """Returns the phase whose model `phase` starts from, or None if it starts from a model that the spec names."""
         policies = self.policy_phases
         return policies[policies.index(phase) - 1] if phase in policies[1:] else None
 
@@ -174,7 +191,7 @@ class Spec(Settings):
         return settings
 
     def compute_section(self, phase: PhaseName) -> PhaseName:
-        """Whose compute a phase runs with. An evaluate that is not listed needs what its model was trained on."""
+        """Returns the section whose compute a phase uses. If evaluate is not listed, it uses the compute of ppo."""
         return "ppo" if phase == "evaluate" and phase not in self.phases else phase
 
     def own_compute(self, phase: PhaseName) -> Compute:
@@ -182,18 +199,18 @@ class Spec(Settings):
         return settings.compute
 
     def compute_for(self, phase: PhaseName) -> Compute:
-        # The pool and resources are sized for training, and prepare and export must not wait for a GPU node.
+        # spec.compute is sized for training. prepare and export inherit only podTemplate, so they need no GPU node.
         plain = Compute().model_copy(update={"pod_template": self.compute.pod_template})
         inherited = self.compute if runs_as_gang(phase) else plain
         return inherited.overridden_by(self.own_compute(phase), f"spec.{self.compute_section(phase)}.compute")
 
     def as_written(self) -> dict[str, Any]:
-        """Only what the user set: a phase's compute overrides exactly the fields that it names."""
+        """Returns only the fields that the user set. Filled-in defaults in a phase would override spec.compute."""
         return self.model_dump(mode="json", exclude_unset=True)
 
 
 class Job(Settings):
-    """A checked manifest."""
+    """A validated RLHFJob manifest."""
 
     name: str
     namespace: str | None = None

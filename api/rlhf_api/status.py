@@ -1,4 +1,4 @@
-"""What the operator says about a job. It is also all that the operator remembers across its own restarts."""
+"""The status of an RLHFJob. It is also the only state that the operator keeps across its own restarts."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -22,7 +22,7 @@ class PhaseState(StrEnum):
 
     @property
     def has_attempt(self) -> bool:
-        """Whether an attempt is under way, so that its Job should exist."""
+        """Whether an attempt is under way, in which case its Kubernetes Job should exist."""
         return self in (PhaseState.QUEUED, PhaseState.STARTING, PhaseState.RUNNING)
 
 
@@ -37,56 +37,64 @@ class ConditionType(StrEnum):
 
 class Condition(Record):
     type: ConditionType
-    """What the condition is about."""
+    """The type of the condition."""
     status: Literal["True", "False"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
-    """The job's state in one word; for a failure, its outcome."""
+    """The job's state in one word. For a failure this is the outcome, such as OutOfMemory."""
     message: str = ""
-    """The same for people, on the conditions that hold."""
+    """A readable explanation. It is set on the conditions whose status is True."""
     observed_generation: int
-    """The generation of the spec that it describes."""
+    """The metadata.generation of the spec that this condition describes."""
     last_transition_time: datetime
-    """When status last changed between True and False."""
+    """When the condition's status last changed between True and False."""
 
 
 class PhaseStatus(Record):
     name: PhaseName
-    """The phase."""
+    """The name of the phase."""
     state: PhaseState = PhaseState.PENDING
-    """How far it is. Skipped: it was started once, and has since been taken out of spec.phases."""
+    """The state of the phase. Skipped means that the phase was started, and was later removed from spec.phases."""
     key: str | None = None
-    """A hash of all that decides what the phase learns. Unset until prepare has succeeded."""
+    """The cache key: a hash of all settings and inputs that decide the phase's result. Unset until prepare has
+    succeeded.
+    """
     shape: str | None = None
-    """A hash of where and how the latest attempt runs. When it changes, the gang restarts under the same key."""
+    """A hash of the settings for where and how the latest attempt runs. When it changes, the pods are restarted, and
+    resume under the same cache key.
+    """
     attempts: int = 0
-    """The number of the latest attempt, as in its Job's name. It never goes down."""
+    """The number of the latest attempt, which is also in the name of its Job. It never decreases."""
     crashes: int = 0
-    """Crashes in a row with no new checkpoint between them, counted against spec.maxRestarts."""
+    """The number of crashes in a row with no new checkpoint between them. It is compared with spec.maxRestarts."""
     interruptions: int = 0
-    """Attempts in a row that were interrupted soon after they started, with no new checkpoint."""
+    """The number of attempts in a row that were interrupted soon after they started, with no new checkpoint."""
     checkpoint_step: int = 0
-    """The step of the newest checkpoint that an attempt has reported as it ended."""
+    """The step of the newest checkpoint, as reported by the last attempt that ended."""
     finished_keys: list[str] = []
-    """The last few keys under which the phase succeeded on this claim. Going back to one needs no GPU."""
+    """The last few cache keys under which the phase succeeded on this claim. Reverting the spec to one of them reuses
+    the stored result, and needs no GPU.
+    """
     reuse: Literal["Taken", "Missing"] | None = None
-    """Taken: the latest attempt is one pod without GPUs that takes a finished result. Missing: it found none."""
+    """Taken: the latest attempt is one pod without GPUs that reuses a finished result instead of training. Missing:
+    that pod found no such result.
+    """
     outcome: Outcome | None = None
-    """How the last attempt to end did so."""
+    """The outcome of the last attempt that ended."""
     message: str = ""
-    """Why that attempt did not succeed."""
+    """Why the last attempt that ended did not succeed."""
     step: int = 0
-    """Steps done."""
+    """The number of completed steps."""
     total_steps: int = 0
-    """Steps in all, once the trainer has said."""
+    """The total number of steps, once the trainer has reported it."""
     metrics: dict[str, float] = {}
-    """The latest metrics while it trains, then the final ones."""
+    """The latest metrics while the phase trains, and the final metrics afterwards."""
     output: str | None = None
-    """The phase's folder, as pods see it."""
+    """The path of the phase's folder inside the pods."""
     started_at: datetime | None = None
-    """When the first attempt under this key was started."""
+    """When the first attempt with this cache key was started."""
     attempt_started_at: datetime | None = None
-    """When the latest attempt was started, or last admitted from its queue."""
+    """When the latest attempt was started, or was last admitted by Kueue."""
     ended_at: datetime | None = None
     """When the latest attempt ended."""
 
@@ -97,26 +105,28 @@ class Status(Record):
     phase: str = "Pending"
     """The running phase's name, or Pending, Suspended, Succeeded or Failed."""
     reason: str = ""
-    """The same as message, in one word: Running, Queued, ImagePull, QuotaExceeded, or a failure's outcome."""
+    """A one-word form of message, such as Running, Queued, ImagePull or QuotaExceeded, or a failure's outcome."""
     message: str = ""
-    """What is happening, what the job waits for, or why it failed."""
+    """What the job is doing, what it is waiting for, or why it failed."""
     step: str | None = None
-    """The latest phase's steps, as done/total."""
+    """The progress of the latest phase in steps, such as 30/100."""
     reward: str | None = None
     """PPO's latest mean reward, rounded for display."""
     pinned_image: str | None = None
-    """The chart's trainer image when the job was accepted. It is used while spec.image is unset."""
+    """The Helm chart's trainer image at the time the job was accepted. It is used while spec.image is unset."""
     pinned_defaults: dict[str, Any] | None = None
-    """The chart's jobDefaults when the job was accepted. They fill in what the spec leaves unset."""
+    """The Helm value jobDefaults at the time the job was accepted. It fills in fields that the spec leaves unset."""
     image_pull_secrets: list[str] = []
-    """The chart's pull secrets, which `rlhf cp` needs for a pod of its own."""
+    """The Helm chart's image pull secrets. `rlhf cp` needs them for the pod that it starts."""
     claim_name: str | None = None
-    """The claim that holds the results of the phases listed here."""
+    """The PersistentVolumeClaim that holds the results of the phases listed here."""
     claim_uid: str | None = None
-    """That claim's UID, by which a new claim of the same name is told apart."""
+    """The UID of that claim, with which the operator notices that the claim was deleted and created again."""
     digests: dict[str, str] = {}
-    """From prepare: a digest of each input. The keys of the later phases are made from them."""
+    """The content digest of each input, as prepare reported it. The later phases' cache keys are computed from them."""
     phases: list[PhaseStatus] = []
-    """Each phase, in running order."""
+    """The status of each phase, in running order."""
     conditions: list[Condition] = []
-    """Reconciling while it starts; Ready while it runs, also with Suspended or Complete; or Stalled and Failed."""
+    """Reconciling is True while the job starts. Ready is True while it runs, and also together with Suspended or
+    Complete. Stalled and Failed are True after a failure.
+    """

@@ -1,4 +1,4 @@
-"""The sections of the spec that say what each phase learns."""
+"""The sections of the spec that hold each training phase's hyperparameters."""
 
 from typing import Literal, Self
 
@@ -15,62 +15,71 @@ Pooling = Literal["last", "mean", "max"]
 
 class Lora(Settings):
     rank: int = Field(16, ge=1)
-    """The rank of each adapter."""
+    """The rank of each LoRA adapter (r in PEFT)."""
     alpha: float = Field(32, gt=0)
     """An adapter's output is multiplied by alpha / rank."""
     target_modules: list[str] | None = Field(None, min_length=1, max_length=64)
-    """Names of the linear layers to adapt, such as q_proj. Unset: all of them but the output head."""
+    """The names of the linear layers to adapt, such as q_proj. Unset: every linear layer except the output head."""
 
 
 class PhaseSettings(Settings):
     compute: Compute = Compute()
-    """Each field set here replaces that of spec.compute, for this phase."""
+    """Compute settings for this phase only. Each field set here overrides the same field of spec.compute."""
 
 
 class Training(PhaseSettings):
     epochs: int = Field(1, ge=1)
-    """Passes over the phase's rows."""
+    """The number of passes over the phase's rows."""
     max_steps: int | None = Field(None, ge=1)
-    """The number of steps. Where set, it overrides epochs."""
+    """The number of training steps. If set, it overrides epochs."""
     batch_size: int = Field(32, ge=1)
-    """Samples in a step, over all ranks."""
+    """The global batch size: the number of samples, or of preference pairs, in one step over all ranks."""
     learning_rate: float = Field(2e-5, gt=0)
     """AdamW's peak learning rate."""
     learning_rate_schedule: Schedule = "linear"
-    """How the learning rate moves after warm-up: not at all, or towards 0."""
+    """The schedule after warm-up. constant stays at the peak, and linear and cosine decay towards 0."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the learning rate rises to its peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     weight_decay: float = Field(0, ge=0)
-    """AdamW's weight decay, on matrices only."""
+    """AdamW's weight decay. It applies to weight matrices only, and not to biases or norms."""
     max_grad_norm: float = Field(1, ge=0)
-    """The gradient's norm is clipped to this. 0 turns clipping off."""
+    """The maximum gradient norm, for gradient clipping. 0 turns clipping off."""
     eval_every_steps: int | None = Field(None, ge=1)
-    """How often to measure on held-out rows, besides before the first step and after the last."""
+    """The number of steps between evaluations on the held-out rows. There is always an evaluation before the first step
+    and after the last.
+    """
     lora: Lora | None = None
-    """Train low-rank adapters instead of all weights. They are merged into the saved model."""
+    """Train LoRA adapters instead of all weights; {} takes the defaults. The adapters are merged into the saved model.
+    """
 
 
 class Sft(Training):
     train_on_prompt: bool = False
-    """Also learn to predict the prompt's tokens."""
+    """Compute the loss on the prompt's tokens too, and not only on the response's."""
 
 
 class Dpo(Training):
     learning_rate: float = Field(1e-6, gt=0)
     """AdamW's peak learning rate."""
     beta: float = Field(0.1, gt=0)
-    """How closely the policy is held to the model that it starts from."""
+    """DPO's beta. A higher value keeps the policy closer to the model that it starts from."""
 
 
 class Reward(Training):
     base_model: str | None = Field(None, min_length=1)
     """The language model that the reward model starts from. Unset: spec.model."""
     pooling: Pooling = "last"
-    """How the response's per-token scores become one. It is recorded in the saved model's config."""
+    """How the scores of a response's tokens are reduced to one score: the last token's, the mean or the maximum. The
+    choice is recorded in the saved model's config.
+    """
     loss: Literal["endToken", "span"] = "endToken"
-    """Compare the pooled scores of a pair, or the scores at every position after the pair diverges."""
+    """endToken: the Bradley-Terry loss on the two pooled scores of a pair. span: that loss at every position from the
+    first token where the two responses differ, as in DeepSpeed-Chat.
+    """
     min_accuracy: float | None = Field(None, ge=0, le=1)
-    """A gate: below this held-out accuracy, the job stops after this phase."""
+    """If the reward model's held-out accuracy is below this, the job fails as GateFailed after this phase. Changing the
+    threshold never retrains.
+    """
 
     @model_validator(mode="after")
     def _span_trains_no_maximum(self) -> Self:
@@ -81,35 +90,41 @@ class Reward(Training):
 
 class TemperatureDecay(Settings):
     factor: float = Field(gt=0, le=1)
-    """What the temperature is multiplied by."""
+    """The factor by which each reduction multiplies the temperature."""
     every_steps: int = Field(1, ge=1)
-    """How often it is."""
+    """The number of steps between two reductions of the temperature."""
 
 
 class Kl(Settings):
     coefficient: float = Field(0.1, ge=0)
-    """The penalty for each nat of divergence from the starting policy. 0 loads no reference model."""
+    """The weight of the penalty for KL divergence from the reference model, which is the policy at the start of this
+    phase (beta in TRL's GRPO). With 0, no reference model is loaded.
+    """
     target: float | None = Field(None, gt=0)
-    """Turns on the adaptive controller, which steers the KL of a response to this many nats."""
+    """Turns on the adaptive KL controller, which adjusts the coefficient to steer the mean KL per response to this many
+    nats.
+    """
     horizon: int = Field(10000, ge=1)
-    """The number of responses over which the adaptive controller moves the coefficient by up to 20%."""
+    """The number of responses over which the adaptive KL controller changes the coefficient by up to 20%."""
     apply_to: Literal["reward", "loss"] | None = None
-    """Whether the penalty is taken from the reward or added to the loss. Unset: loss for grpo, else reward."""
+    """Whether the KL penalty is subtracted from the reward or added to the loss. Unset: loss for grpo, else reward."""
 
 
 class Critic(Settings):
     model: str | None = Field(None, min_length=1)
-    """Its starting model. Unset: the reward phase's model if it has the policy's tokenizer, else the policy."""
+    """The model that the critic starts from. Unset: the reward phase's model if it has the same tokenizer as the
+    policy, else the policy.
+    """
     shared: bool = False
-    """Put a value head on the actor's trunk instead of training a second model."""
+    """Add a value head to the policy's own layers, instead of training a second model as the critic."""
     learning_rate: float = Field(5e-6, gt=0)
-    """The critic's peak learning rate; with shared, the value head's."""
+    """The critic's peak learning rate. With shared: true, it applies to the value head only."""
     clip_range: float = Field(0.2, gt=0)
-    """How far a value may move from its rollout's before its loss is clipped."""
+    """How far a value may move from its value at rollout time before the value loss is clipped."""
     coefficient: float = Field(0.5, gt=0)
     """The weight of the value loss."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps at the start in which only the critic learns."""
+    """The number of steps at the start in which only the critic is trained, and the policy is not."""
 
     @model_validator(mode="after")
     def _one_trunk(self) -> Self:
@@ -120,73 +135,79 @@ class Critic(Settings):
 
 class Score(Settings):
     clip: float | None = Field(None, gt=0)
-    """Clip each score to plus or minus this."""
+    """Clip each score to the range from -clip to +clip."""
     clip_sigma: float | None = Field(None, gt=0)
-    """Clip each score to this many standard deviations from the running mean."""
+    """Clip each score to within this many standard deviations of the running mean."""
     normalize: bool = False
     """Subtract the running mean of scores and divide by their running standard deviation."""
     missing_eos_penalty: float = Field(0, ge=0)
-    """Subtracted from the score of a response that was cut off."""
+    """A penalty subtracted from the score of a response that reaches maxResponseTokens without an end token."""
 
 
 class Guards(Settings):
     max_kl: float | None = Field(None, gt=0)
-    """End as Diverged when the mean KL of a response exceeds this many nats."""
+    """Stop the phase as Diverged when the mean KL per response exceeds this many nats."""
     min_entropy: float | None = Field(None, gt=0)
-    """End as Diverged when the mean entropy of a token falls below this many nats."""
+    """Stop the phase as Diverged when the mean entropy per token falls below this many nats."""
 
 
 class Ppo(Training):
     advantage: Literal["gae", "grpo", "rloo"] = "gae"
-    """gae learns a critic. grpo and rloo compare a prompt's responses, so samplesPerPrompt must be 2 or more."""
+    """Selects the algorithm. gae is PPO with a critic. grpo is GRPO and rloo is RLOO: both compare the responses to one
+    prompt and have no critic, so samplesPerPrompt must be 2 or more.
+    """
     batch_size: int = Field(64, ge=1)
-    """Responses sampled in a step, over all ranks."""
+    """The number of responses, not prompts, generated in one step over all ranks. For example, batchSize: 64 with
+    samplesPerPrompt: 8 takes 8 prompts per step.
+    """
     learning_rate: float = Field(3e-6, gt=0)
-    """The actor's peak learning rate."""
+    """The policy's peak learning rate."""
     samples_per_prompt: int = Field(1, ge=1)
-    """Responses sampled for each prompt."""
+    """The number of responses generated for each prompt: GRPO's group size (num_generations in TRL)."""
     mini_batch_size: int | None = Field(None, ge=1)
-    """Responses in one update. Unset: batchSize."""
+    """The number of responses in one optimizer update. Unset: batchSize."""
     update_epochs: int = Field(1, ge=1)
-    """Passes over each rollout."""
+    """The number of training passes over each step's responses (PPO epochs)."""
     temperature: float = Field(1, gt=0)
-    """Divides the logits, both for sampling and for every log-probability."""
+    """The sampling temperature. It also divides the logits wherever log-probabilities are computed."""
     temperature_decay: TemperatureDecay | None = None
     """Lowers the temperature as training goes on."""
     clip_range: float = Field(0.2, gt=0)
-    """How far the probability ratio may move from 1 before the policy loss is clipped."""
+    """PPO's epsilon: how far the probability ratio may move from 1 before the policy loss is clipped."""
     final_clip_range: float | None = Field(None, gt=0)
-    """clipRange moves to this, linearly, over the run."""
+    """If set, the clip range moves linearly from clipRange at the first step to this value at the last."""
     upper_clip_range: float | None = Field(None, gt=0)
-    """How far the ratio may rise above 1, where that should differ from clipRange, as in DAPO."""
+    """A separate clip range for ratios above 1, as in DAPO's clip-higher. Unset: the same as the lower one."""
     loss_average: LossAverage = "token"
-    """Each token counts alike (DAPO), or each response does, or sums are divided by maxResponseTokens (Dr. GRPO)."""
+    """How the loss is averaged. token: every token has the same weight (DAPO). sequence: every response has the same
+    weight (the GRPO paper). constant: each response's sum is divided by maxResponseTokens (Dr. GRPO).
+    """
     scale_groups: bool = True
-    """For grpo: divide advantages by their group's standard deviation. Dr. GRPO does not."""
+    """For grpo: divide advantages by the standard deviation of their group. Set it to false for Dr. GRPO."""
     gamma: float = Field(1, ge=0, le=1)
-    """For gae: the discount for each token."""
+    """For gae: the discount factor per token."""
     lambda_: float = Field(0.95, ge=0, le=1, alias="lambda")
-    """GAE's lambda."""
+    """For gae: the lambda of generalised advantage estimation."""
     kl: Kl = Kl()
-    """The per-token penalty that holds the policy near its start."""
+    """The per-token KL penalty, which keeps the policy close to the model that it started from."""
     entropy_coefficient: float = Field(0, ge=0)
     """The weight of the entropy bonus."""
     whiten_advantages: bool = True
-    """For gae: bring a step's advantages to mean 0 and variance 1."""
+    """For gae: normalise each step's advantages to mean 0 and variance 1."""
     critic: Critic = Critic()
-    """For gae: the value model."""
+    """For gae: the critic (value model)."""
     score: Score = Score()
-    """How scores are shaped before they become rewards."""
+    """Clipping, normalisation and penalties, applied to each response's score before advantages are computed."""
     pretrain_coefficient: float = Field(0, ge=0)
-    """The weight of the language-model loss on sources with use: [pretrain]."""
+    """The weight of an added language-modelling loss on the data sources that have use: [pretrain]."""
     ema_decay: float | None = Field(None, gt=0, lt=1)
-    """Keep a moving average of the actor's weights with this decay, and write it to model-ema/."""
+    """Keep an exponential moving average of the policy's weights with this decay, and save it as model-ema/."""
     rewards: list[RewardTerm] = Field(
         [RewardTerm.model_validate({"name": "model", "phase": "reward"})], min_length=1, max_length=16
     )
-    """The score is the weighted sum of these."""
+    """The rewards. A response's score is their weighted sum."""
     guards: Guards = Guards()
-    """Limits at which PPO stops, and keeps the best model from before the breach."""
+    """Limits at which the phase stops as Diverged. It then saves the model with the highest reward up to that point."""
 
     @property
     def has_critic(self) -> bool:

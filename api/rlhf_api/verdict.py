@@ -1,4 +1,4 @@
-"""What evaluate's figures mean, in the words that the summary, the report and the model card share."""
+"""Turns evaluate's metrics into the verdict that the CLI summary, the HTML report and the model card all show."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _HEADLINES = {"better": "The model got better", "worse": "The model got worse", 
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
-    """At 95%. Ties counted as halves only lower the variance, so with them it errs on the wide side."""
+    """Returns the 95% Wilson interval of a proportion. It is too wide, never too narrow, if ties count as halves."""
     pull = Z_95**2 / count
     centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return max((centre - reach) / (1 + pull), 0.0), min((centre + reach) / (1 + pull), 1.0)

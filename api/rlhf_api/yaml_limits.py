@@ -1,13 +1,17 @@
-"""Loads YAML, and refuses a small file that aliases or merge keys (`<<`) would expand into a huge one."""
+"""Loads YAML within limits, so that no small file is slow to parse or expands hugely through aliases and merge keys."""
 
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from rlhf_api.outcomes import InvalidSpec
 
-# For a whole file with every alias written out. A file of the largest allowed size without aliases stays below both.
+# For a whole file as it is written, field names included. The parser's time grows with the product of the two.
+MAX_WRITTEN_VALUES = 25_000
+MAX_WRITTEN_DEPTH = 40
+# For a whole file with every alias written out.
 MAX_EXPANDED_VALUES = 200_000
 MAX_EXPANDED_CHARACTERS = 4 * 2**20
 # Python refuses to print an integer of more than 4,300 digits, so no error message could quote one.
@@ -16,9 +20,27 @@ MAX_INTEGER_DIGITS = 1000
 Size = tuple[int, int]  # values, characters
 
 
+class _BoundedComposer(Composer):
+    """Stops parsing as soon as the file is known to be too large or too deep."""
+
+    _values = _open_values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._values += 1
+        if self._values > MAX_WRITTEN_VALUES:
+            raise InvalidSpec(f"holds more than {MAX_WRITTEN_VALUES:,} field names and values")
+        if self._open_values >= MAX_WRITTEN_DEPTH:
+            raise _refusal(parent, f"nested more than {MAX_WRITTEN_DEPTH} deep")
+        self._open_values += 1
+        node = super().compose_node(parent, index)
+        self._open_values -= 1
+        return node
+
+
 def load_documents(content: bytes) -> list[Any]:
     """Returns the documents of a YAML file. Each is measured as a graph of nodes before any value is built from it."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _BoundedComposer
     # kubectl keeps `revision: 2026-01-31` as text.
     yaml.constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
     documents, total = [], (0, 0)

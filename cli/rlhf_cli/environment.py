@@ -1,4 +1,4 @@
-"""spec.env on a machine that has no kubelet to apply it."""
+"""Applies spec.env on the local machine, as the kubelet would in a pod."""
 
 import re
 
@@ -9,7 +9,7 @@ _ESCAPE_OR_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
 def job_variables(spec: Spec) -> dict[str, str]:
-    """As in a pod: $(NAME) is an earlier entry's value, and $$ is a dollar sign."""
+    """Returns the variables of spec.env. As in a pod, $(NAME) is an earlier entry's value and $$ is a dollar sign."""
     variables: dict[str, str] = {}
     for index, variable in enumerate(spec.env):
         value = variable.value or ""
@@ -23,6 +23,7 @@ def job_variables(spec: Spec) -> dict[str, str]:
 
 
 def cluster_only_notes(spec: Spec) -> list[str]:
+    """Returns a note for each setting that needs a cluster, and whose absence might surprise the user."""
     notes = [
         f"Note: spec.env[{index}].valueFrom needs a cluster. Here, {variable.name} comes from your shell."
         for index, variable in enumerate(spec.env)

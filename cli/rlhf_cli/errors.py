@@ -1,4 +1,4 @@
-"""How a command says that it cannot go on."""
+"""The error with which a command stops."""
 
 from rlhf_api.outcomes import Outcome
 
@@ -6,7 +6,7 @@ BAD_INPUT = Outcome.INVALID_SPEC.exit_code
 
 
 class CommandError(Exception):
-    """Its message is shown without a traceback."""
+    """An error whose message is shown to the user without a traceback."""
 
     def __init__(self, message: str, exit_code: int = BAD_INPUT) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""`rlhf inspect`: what prepare found, and the memory that each phase will need."""
+"""`rlhf inspect`: prints prepare's statistics on the data, and the estimated memory of each phase."""
 
 import os
 from collections.abc import Iterator
@@ -21,11 +21,11 @@ def print_findings(spec: Spec, folder: PhaseFolder, gpu_gib: float | None, proce
     result, findings = folder.read_result(), folder.read_findings()
     if result is None or findings is None:
         raise CommandError(
-            f"{folder.path} was prepared by a release that kept no findings. Set a new spec.revision to prepare again; "
-            "nothing is trained again unless its inputs have changed."
+            f"{folder.path} has no findings.json. Set a new spec.revision to run prepare again; "
+            "no phase is retrained unless its inputs have changed."
         )
     say_section("Sources", (line for source in findings.sources for line in _source_lines(source)))
-    say_section("Rows, and their tokens as median / 95th percentile / longest", aligned(_use_rows(findings)))
+    say_section("Rows, and lengths in tokens as median / 95th percentile / longest", aligned(_use_rows(findings)))
     dropped = [f"{count:,} x {reason}" for reason, count in findings.dropped.items()]
     say_section("Dropped", [*dropped, f"each is listed in {folder.dropped_rows}"] if dropped else ["none"])
     _print_example(spec, findings)
@@ -68,7 +68,7 @@ def _use_rows(findings: Findings) -> list[list[str]]:
 
 def _print_example(spec: Spec, findings: Findings) -> None:
     name, use = next(iter(findings.uses.items()))
-    say(f"\nAn example as {name} sees it. What is between [[ and ]] is trained on", style="bold")
+    say(f"\nAn example as {name} sees it. The loss is computed on the text between [[ and ]]", style="bold")
     prompt, *answers = use.example
     lead = prompt.text if len(prompt.text) <= _MAX_CHARACTERS else f"...{prompt.text[-_MAX_CHARACTERS:]}"
     for answer in answers:
@@ -83,9 +83,9 @@ def _print_example(spec: Spec, findings: Findings) -> None:
 def setup_of(spec: Spec, phase: GangPhase, findings: Findings, processes: int | None = None) -> Setup:
     compute = spec.compute_for(phase)
     on_gpu = bool(compute.gpus_per_node)
-    is_wide = compute.precision == "fp32" or (compute.precision == "auto" and not (on_gpu or findings.native_bf16))
+    is_fp32 = compute.precision == "fp32" or (compute.precision == "auto" and not (on_gpu or findings.native_bf16))
     ranks = processes or compute.nodes * compute.processes
-    return Setup.of(spec, phase, on_gpu=on_gpu, ranks=ranks, weight_bytes=4 if is_wide else 2)
+    return Setup.of(spec, phase, on_gpu=on_gpu, ranks=ranks, weight_bytes=4 if is_fp32 else 2)
 
 
 def _memory_row(

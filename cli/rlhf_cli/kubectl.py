@@ -1,4 +1,4 @@
-"""The cluster, through the user's own kubectl, with their configuration and their rights."""
+"""Talks to the cluster by running the user's own kubectl, so their kubeconfig and permissions apply."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class StoredJob:
 
     @property
     def seen(self) -> bool:
-        """Whether the status is about the spec as it now is."""
+        """Whether the operator has seen the current spec, so that the status describes it."""
         return bool(self.status.observed_generation == self.metadata["generation"])
 
     @property
@@ -55,7 +55,7 @@ class Kubectl:
 
     @contextmanager
     def streaming(self, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-        """Fails on leaving if kubectl did, since that also explains a stream that broke off."""
+        """Yields a running kubectl process. If kubectl fails, its error is raised on exit, in place of any other."""
         with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:
             pipe = subprocess.PIPE
             process = subprocess.Popen(self._command(arguments), stdin=pipe, stdout=pipe, stderr=errors)

@@ -33,7 +33,7 @@ def run_job(job: Job, base_folder: Path, output: Path, processes: int | None) ->
     with lock_run_folder(run) as lock, importing_once(job.spec, variables) as variables:
         reports = list(_run_phases(first, run, variables, lock))
         last = reports[-1]
-        # Also where no trainer ran: a gate may have moved.
+        # Rewrite the report even if no phase ran, because a gate's threshold may have changed.
         update_report(first.model_copy(update={"digests": reports[0].digests}), last, warn)
     if last.outcome in _KEPT or last.phase == "export":
         print_summary(run, [report for report in reports if report.outcome in _KEPT], job.spec.final_phase)
@@ -44,7 +44,7 @@ def run_job(job: Job, base_folder: Path, output: Path, processes: int | None) ->
 
 
 def prepare_job(job: Job, base_folder: Path, output: Path) -> PhaseFolder:
-    """`rlhf run` with the same output goes on from it."""
+    """Runs only the prepare phase, and returns its folder. `rlhf run` with the same output reuses the result."""
     first, run, variables = _begin(job, base_folder, output, None)
     with lock_run_folder(run) as lock:
         report = _run_phase(first.model_copy(update={"inspecting": True}), run, variables, lock)
@@ -76,7 +76,7 @@ def _begin(
 
 
 def _run_phases(first: PhaseRequest, run: RunFolder, variables: Mapping[str, str], lock: int) -> Iterator[Report]:
-    """Each phase's report, up to the first that did not succeed or does not pass its gate."""
+    """Runs the phases in order and yields their reports. Stops after a phase that fails or misses its gate."""
     yield (report := _run_phase(first, run, variables, lock))
     if report.outcome is not Outcome.SUCCEEDED:
         return

@@ -1,4 +1,4 @@
-"""Keeps two runs on this machine from writing to one run folder, and tells other jobs what its holder will train."""
+"""A file lock that keeps two runs out of one run folder. The file also tells other jobs what the holder will train."""
 
 import fcntl
 import os
@@ -15,21 +15,21 @@ from rlhf_api.spec import PhaseName
 from rlhf_cli.errors import CommandError
 
 _LOCK_NAME = ".lock"
-# A job that only looks at the lock holds it for an instant.
+# `read_intent` in another job holds the lock for an instant, so a first failure is retried.
 _TRIES, _SECONDS_BETWEEN_TRIES = 5, 0.05
 
 
 class Intent(Record):
-    """What the holder of a lock has written in it."""
+    """The contents of the lock file, from which a job with spec.reuseFrom decides whether to wait for the holder."""
 
     reuse_from: str | None = None
     keys: dict[PhaseName, str] | None = None
-    """None until its prepare has succeeded."""
+    """The cache key of each phase. None until the holder's prepare phase has succeeded."""
 
 
 @contextmanager
 def lock_run_folder(run: RunFolder) -> Iterator[int]:
-    """Yields the lock's descriptor. The kernel frees the lock when its last holder ends, so none is ever stale."""
+    """Yields the lock's file descriptor. The kernel frees the lock when its last holder exits, so it is never stale."""
     run.path.mkdir(parents=True, exist_ok=True)
     with (run.path / _LOCK_NAME).open("a") as file:
         for _ in range(_TRIES):
@@ -50,7 +50,7 @@ def announce(lock: int, intent: Intent) -> None:
 
 
 def read_intent(run: RunFolder) -> Intent | None:
-    """None unless an `rlhf run` is at work in this folder."""
+    """Returns the Intent of the `rlhf run` that holds this folder's lock, or None if no run holds it."""
     try:
         with (run.path / _LOCK_NAME).open() as file:
             return None if _try_lock(file, fcntl.LOCK_SH) else Intent.model_validate_json(file.read())

@@ -1,4 +1,4 @@
-"""The trainer's log, and the lines in it that the user should see without opening it."""
+"""Copies warnings from the trainer's log file to the terminal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ LOG_NAME = "trainer.log"
 
 @contextmanager
 def relaying_warnings(log: Path) -> Iterator[Callable[[], None]]:
-    """Yields a function that shows the warnings added since its last call: each once, however many ranks gave it."""
+    """Yields a function that prints the log's new warnings. A warning that several ranks log is printed once."""
     shown: set[str] = set()
     unfinished = b""
 

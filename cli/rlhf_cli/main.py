@@ -1,4 +1,4 @@
-"""The `rlhf` command: its arguments, and the exit code for each way that it can end."""
+"""The `rlhf` command: its subcommands, arguments and exit codes."""
 
 import shlex
 import sys
@@ -27,7 +27,7 @@ from rlhf_cli.transfer import copy
 from rlhf_operator.settings import OperatorSettings
 
 app = typer.Typer(
-    help="One RLHFJob manifest to an aligned language model, here or on Kubernetes.",
+    help="Post-train a language model from one RLHFJob manifest, on this machine or on Kubernetes.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -40,10 +40,12 @@ _CHART_DEFAULTS = OperatorSettings()
 Manifest = Annotated[Path, typer.Argument(metavar="FILE", help="A YAML file that holds one RLHFJob.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Results go to DIR/<job name>.")]
 Processes = Annotated[
-    int | None, typer.Option(min=1, max=64, metavar="N", help="Ranks to train with. Default: as spec.compute asks.")
+    int | None, typer.Option(min=1, max=64, metavar="N", help="The number of ranks. Default: from spec.compute.")
 ]
-JobName = Annotated[str, typer.Argument(metavar="NAME", help="An RLHFJob on the cluster.")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", metavar="NAME", help="Default: kubectl's.")]
+JobName = Annotated[str, typer.Argument(metavar="NAME", help="The name of an RLHFJob on the cluster.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", metavar="NAME", help="The job's namespace. Default: kubectl's.")
+]
 Context = Annotated[str | None, typer.Option(metavar="NAME", help="A kubeconfig context. Default: the current one.")]
 
 
@@ -71,12 +73,14 @@ def _global_options(
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Your own pairs, in place of the sample.")] = None,
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The folder to write the files to.")] = Path(),
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Your own preference pairs, to use instead of the sample data.")
+    ] = None,
 ) -> None:
-    """Write a starter job.yaml, and synthetic sample data or a reference to yours.
+    """Write a starter job.yaml, with synthetic sample data or a path to your own data.
 
-    A file that is already there is never overwritten.
+    An existing file is never overwritten.
     """
     for path, written in write_starter(folder, data):
         say(f"Wrote {path}" if written else f"Kept {path}, which is already there")
@@ -87,7 +91,7 @@ def init(
 def validate(file: Manifest) -> None:
     """Check a manifest, offline and without torch.
 
-    Models and data are not opened: the prepare phase checks those.
+    Models and data files are not opened. The prepare phase checks those, under `rlhf inspect` or `rlhf run`.
     """
     job = _load(file)
     say(f"{file} is valid: RLHFJob {job.name} runs {', '.join(phase_order(job.spec))}.")
@@ -97,13 +101,13 @@ def validate(file: Manifest) -> None:
 def render(
     file: Manifest,
     trainer_image: Annotated[
-        str, typer.Option(metavar="IMAGE", help="The chart's trainerImage, used unless spec.image is set.")
+        str, typer.Option(metavar="IMAGE", help="The Helm value trainerImage, used unless spec.image is set.")
     ] = _CHART_DEFAULTS.trainer_image,
     node_pool_label: Annotated[
         str, typer.Option(metavar="LABEL", help="The node label that compute.nodePool is matched against.")
     ] = _CHART_DEFAULTS.node_pool_label,
 ) -> None:
-    """Print the objects that the operator would create."""
+    """Print the Kubernetes objects that the operator would create."""
     if not trainer_image or not node_pool_label:
         raise CommandError("--trainer-image and --node-pool-label cannot be empty")
     settings = OperatorSettings(trainer_image=trainer_image, node_pool_label=node_pool_label)
@@ -118,13 +122,15 @@ def inspect(
     gpu_memory: Annotated[
         float | None,
         typer.Option(
-            min=0.1, metavar="GIB", help=f"Of each device. Default: {USUAL_GPU_GIB}; on CPUs, this machine's."
+            min=0.1,
+            metavar="GIB",
+            help=f"The memory of each GPU. Default: {USUAL_GPU_GIB}, or this machine's RAM for a job without GPUs.",
         ),
     ] = None,
 ) -> None:
-    """Show what is in a job's data, and the memory that each phase needs.
+    """Show statistics on a job's data, and each phase's estimated memory.
 
-    It runs the prepare phase, which `rlhf run` then need not repeat.
+    This runs the prepare phase. A later `rlhf run` reuses its result.
     """
     job = _load(file)
     print_findings(job.spec, prepare_job(job, file.absolute().parent, output), gpu_memory, processes)
@@ -134,7 +140,8 @@ def inspect(
 def run(file: Manifest, output: Output = Path("runs"), processes: Processes = None) -> None:
     """Run a job on this machine.
 
-    Nodes, node pool and storage are ignored. A finished phase is not run again, and a stopped one resumes.
+    compute.nodes, compute.nodePool and storage are ignored. A finished phase is skipped, and an interrupted phase
+    resumes from its newest checkpoint.
     """
     run_job(_load(file), file.absolute().parent, output, processes)
 
@@ -143,11 +150,15 @@ def run(file: Manifest, output: Output = Path("runs"), processes: Processes = No
 def report(
     folder: Annotated[Path, typer.Argument(metavar="RUN", help="A job's run folder, such as runs/<job name>.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN/report.html.")
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write. Default: RUN/report.html.")
     ] = None,
-    show: Annotated[bool, typer.Option("--open", help="Show it in a browser.")] = False,
+    show: Annotated[bool, typer.Option("--open", help="Open the report in a browser.")] = False,
 ) -> None:
-    """Write a run's report: one page with the verdict, curves, answers and data. The run may still be under way."""
+    """Write a run's HTML report.
+
+    The report is one page with the verdict, training curves, sample answers and data statistics. The run may still be
+    in progress.
+    """
     make_report(folder, output, show)
 
 
@@ -155,40 +166,48 @@ def report(
 def status(
     name: JobName,
     watch: Annotated[
-        bool | None, typer.Option("--watch/--no-watch", "-w", help="Follow until it ends. Default: on a terminal.")
+        bool | None,
+        typer.Option("--watch/--no-watch", "-w", help="Keep updating until the job ends. Default: on in a terminal."),
     ] = None,
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
-    """Show how far a job on the cluster is, or what holds it up."""
+    """Show the progress of a job on the cluster, or why it is waiting."""
     show_status(Kubectl(namespace, context), name, console().is_interactive if watch is None else watch)
 
 
 @app.command()
 def logs(
     name: JobName,
-    phase: Annotated[PhaseName | None, typer.Option(help="Default: the one that started last.")] = None,
-    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the latest.")] = None,
-    node: Annotated[int | None, typer.Option(min=0, metavar="N", help="From 0. Default: all.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on through restarts and phases.")] = False,
+    phase: Annotated[PhaseName | None, typer.Option(help="The phase to show. Default: the last to start.")] = None,
+    attempt: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The attempt to show. Default: the latest.")
+    ] = None,
+    node: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The node to show, counted from 0. Default: all.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep streaming through restarts and later phases.")
+    ] = False,
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
-    """Print what the ranks of a job on the cluster have logged."""
+    """Print the logs of a job's pods on the cluster."""
     show_logs(Kubectl(namespace, context), name, phase=phase, attempt=attempt, node=node, follow=follow)
 
 
 @app.command()
 def cp(
     source: Annotated[str, typer.Argument(metavar="FROM", help="A local path, or JOB:PATH.")],
-    target: Annotated[str, typer.Argument(metavar="TO", help="The other of the two.")],
-    replace: Annotated[bool, typer.Option("--replace", help="Replace a folder that is already there.")] = False,
+    target: Annotated[str, typer.Argument(metavar="TO", help="JOB:PATH if FROM is local, else a local path.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the target folder if it exists.")] = False,
     namespace: Namespace = None,
     context: Context = None,
 ) -> None:
     """Copy a file or folder to or from a job's volume.
 
-    PATH starts where the manifest's relative paths do: the model is JOB:runs/JOB/ppo/model.
+    In JOB:PATH, the path is relative to the root of the volume, like the paths in the manifest. For example, PPO's
+    model is JOB:runs/JOB/ppo/model.
     """
     copy(Kubectl(namespace, context), source, target, replace)
 

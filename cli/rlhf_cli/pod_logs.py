@@ -1,4 +1,4 @@
-"""`rlhf logs`: what one attempt's pods have printed, or each attempt's in turn."""
+"""`rlhf logs`: prints the logs of one attempt's pods, or with --follow of each attempt in turn."""
 
 import time
 
@@ -20,7 +20,7 @@ def show_logs(
     }
     selector = ",".join(f"{label}={value}" for label, value in wanted.items() if value is not None)
     gangs = _started_gangs(kubectl, selector, whole=follow)
-    # By pod, because a Job that its queue admits again has the same name.
+    # Tracked by pod, because a Job that Kueue admits again keeps its name but gets new pods.
     shown = {pod for pods in list(gangs.values())[:-1] for pod in pods}
     while True:
         for gang, pods in gangs.items():
@@ -30,14 +30,17 @@ def show_logs(
         if not follow or job.ended:
             break
         time.sleep(POLL_SECONDS)
-        # The job first: once it has ended, the list of pods is final.
+        # Read the job before the pods: if the job has ended, the list of pods that follows is final.
         job, gangs = kubectl.job(name), _started_gangs(kubectl, selector, whole=True)
     if not shown:
         raise CommandError(f"{name} has no such pod that has started, or it has been removed. {job.status.message}")
 
 
 def _started_gangs(kubectl: Kubectl, selector: str, whole: bool) -> dict[str, set[str]]:
-    """Each Job's name and its pods' UIDs, oldest first. With `whole`, only if no pod is still to start."""
+    """Returns the pod UIDs of each started Job, by Job name, oldest first.
+
+    With `whole`, a Job counts as started only when none of its pods is Pending. Otherwise one started pod is enough.
+    """
     gangs: dict[str, dict[str, bool]] = {}
     pods = kubectl.get("pods", f"--selector={selector}")["items"]
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):

@@ -1,4 +1,4 @@
-"""Shows a running phase: a bar on a terminal, and a line now and then in a log."""
+"""Shows a running phase's progress: as a bar on a terminal, and otherwise as a line every few seconds."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping

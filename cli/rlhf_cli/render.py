@@ -1,4 +1,4 @@
-"""`rlhf render`: the operator's objects as YAML that kubectl reads back unchanged."""
+"""`rlhf render`: writes the operator's Kubernetes objects as YAML, quoted so that kubectl reads the same values."""
 
 import io
 
@@ -11,7 +11,7 @@ from rlhf_operator.settings import OperatorSettings
 
 def render_yaml(job: Job, settings: OperatorSettings) -> str:
     yaml = YAML(typ="safe", pure=True)
-    yaml.version = (1, 1)  # kubectl's: it reads a bare `on` or `no` as a boolean, so they must be quoted
+    yaml.version = (1, 1)  # kubectl reads YAML 1.1, where a bare `on` or `no` is a boolean and must be quoted
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.width = 2**20

@@ -1,4 +1,4 @@
-"""`rlhf report`: a run folder's page, written afresh."""
+"""`rlhf report`: regenerates the HTML report of a run folder."""
 
 import webbrowser
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""spec.reuseFrom on this machine: lets the other job finish a phase that the trainer can then take."""
+"""spec.reuseFrom under `rlhf run`: waits for the other job to finish a phase, so that the trainer can copy it."""
 
 import time
 
@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.5
 
 
 def wait_for_source(request: PhaseRequest) -> bool:
-    """Returns whether the job that spec.reuseFrom names has finished this phase under the same key."""
+    """Waits while the job in spec.reuseFrom has yet to finish this phase, and returns whether it can be reused."""
     if request.spec.reuse_from is None or not runs_as_gang(request.phase):
         return False
     source = RunFolder(request.runs_root / request.spec.reuse_from)
@@ -31,6 +31,7 @@ def wait_for_source(request: PhaseRequest) -> bool:
 
 
 def source_is_to_finish(request: PhaseRequest, source: RunFolder) -> bool:
+    """Returns whether a running job in `source` may still finish this phase under the same cache key."""
     if source.phase(request.phase, request.key).result.exists() or not (intent := read_intent(source)):
         return False
     if goes_first(request.name, _named_by_running_jobs(request)):

@@ -14,7 +14,10 @@ _STARTER_FILES = (MANIFEST_NAME, "data/pairs.jsonl")
 
 
 def write_starter(folder: Path, data: str | None = None) -> Iterator[tuple[Path, bool]]:
-    """Each file's path, and whether it was written rather than found. With `data`, only a manifest that reads it."""
+    """Writes the starter files, and yields each path with True if it was written or False if it already existed.
+
+    With `data`, it writes only a manifest that reads that path.
+    """
     starter = files("rlhf_cli") / "starter"
     contents = {name: (starter / name).read_bytes() for name in _STARTER_FILES}
     if data is not None:

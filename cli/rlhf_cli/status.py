@@ -1,4 +1,4 @@
-"""`rlhf status`: a job's phases, how long the running one has left, and what holds it up."""
+"""`rlhf status`: shows a job's phases, the time left in the running phase, and why the job is waiting."""
 
 import shlex
 import time
@@ -81,7 +81,7 @@ def _row(entry: PhaseStatus, now: datetime) -> list[str]:
 
 
 def _time_left(entry: PhaseStatus) -> timedelta | None:
-    """At the pace of the latest step: the average since the start would count queues and loading."""
+    """Estimates the time left from the latest step's duration. An average would include queueing and loading."""
     seconds = entry.metrics.get("step_seconds", 0) * (entry.total_steps - entry.step)
     if entry.state is PhaseState.RUNNING and 0 < seconds < _LONGEST_ESTIMATE.total_seconds():
         return timedelta(seconds=seconds)

@@ -1,4 +1,4 @@
-"""The end of `rlhf run`: what changed, and where the model is. All of it is read from the run folder."""
+"""The summary at the end of `rlhf run`: sample answers, metrics and the model's path, read from the run folder."""
 
 import json
 import textwrap
@@ -19,7 +19,7 @@ _PROMPTS_SHOWN = 4
 _DROP_REASONS_SHOWN = 3
 _MAX_CHARACTERS = 240
 
-# A figure's metric, label and format.
+# By phase: the name, label and number format of each metric to show.
 _FIGURES: dict[PhaseName, list[tuple[str, str, str]]] = {
     "sft": [("eval_loss", "loss", ".2f")],
     "dpo": [("eval_accuracy", "accuracy", ".0%"), ("eval_loss", "loss", ".2f")],
@@ -123,11 +123,11 @@ def _answers_by_stage(run: RunFolder, trained: Sequence[Report]) -> dict[str, An
         samples = run.phase(report.phase, report.key).read_samples()
         if samples and not stages:
             stages["before"] = _answers_at(samples, step=0)
-        # The model that a diverged phase keeps need not be the one that wrote its last samples.
+        # The model that a diverged phase keeps may be older than the model that wrote its last samples.
         if samples and report.outcome is Outcome.SUCCEEDED:
             answers = _answers_at(samples, step=samples[-1].step)
             if not answers.keys() & stages["before"].keys():
-                # The phases held out different prompts, so the last one is compared with its own start.
+                # The phases held out different prompts, so this phase is compared with its own step 0.
                 stages = {f"before {report.phase}": _answers_at(samples, step=0)}
             stages[f"after {report.phase}"] = answers
     return stages

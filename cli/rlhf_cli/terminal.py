@@ -1,4 +1,4 @@
-"""Printing. Models, data files and manifests write much of what is shown, so none of it may steer the terminal."""
+"""Prints to the terminal. Much of the text comes from models and data files, so control characters are escaped."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-# Control characters but the line feed, marks that reorder text, and the surrogates of undecodable file names.
+# Control characters other than the line feed, bidirectional overrides, and the surrogates of undecodable file names.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

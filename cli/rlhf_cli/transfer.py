@@ -1,4 +1,4 @@
-"""`rlhf cp`. A copy is made beside its target and then renamed, so one that breaks off leaves the target as it was."""
+"""`rlhf cp`. It copies to a temporary folder and then renames, so an interrupted copy leaves the target unchanged."""
 
 import re
 import tarfile
@@ -23,7 +23,7 @@ class _Shell:
     pod: str
 
     def arguments(self, script: str, *paths: PurePosixPath) -> list[str]:
-        """Paths are passed as arguments, never as part of the script."""
+        """Returns kubectl's arguments for running `script` in the pod. Paths go as $1, $2..., so need no quoting."""
         return ["exec", "--stdin", self.pod, "--", "sh", "-ec", script, "sh", *map(str, paths)]
 
     def __call__(self, script: str, *paths: PurePosixPath) -> str:
@@ -54,14 +54,14 @@ def _download(shell: _Shell, source: PurePosixPath, target: Path, into: bool, re
     target = target / source.name if into or target.is_dir() else target
     if target.is_dir() and not replace:
         raise CommandError(f"{target} is a folder already; add --replace to replace it")
-    # A phase's name is a link to its folder.
+    # A path such as runs/JOB/ppo is a symlink to the phase's folder.
     real = PurePosixPath(shell('readlink -f "$1"', source))
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".rlhf-cp-", dir=target.parent) as staging:
         packing = shell.arguments('tar -cf - -C "$1" "./$2"', real.parent, PurePosixPath(real.name))
         try:
             with shell.kubectl.streaming(*packing) as process, tarfile.open(fileobj=process.stdout, mode="r|") as tar:
-                # The volume is written by other people's code: nothing on it may reach outside the target.
+                # Other people's code writes to the volume, so refuse paths and links that lead outside the target.
                 tar.extractall(Path(staging, "new"), filter="data")
         except tarfile.TarError as error:
             raise CommandError(f"{source} was not copied: {error}") from None
@@ -80,7 +80,7 @@ def _upload(shell: _Shell, source: Path, target: PurePosixPath, into: bool, repl
     try:
         with (
             shell.kubectl.streaming(*shell.arguments('tar -xf - -C "$1"', staging)) as process,
-            suppress(BrokenPipeError),  # kubectl says why
+            suppress(BrokenPipeError),  # `streaming` raises kubectl's own error
             tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as tar,
         ):
             tar.add(source, arcname="new")

@@ -16,7 +16,7 @@ from rlhf_operator import names
 from rlhf_operator.manifests.pod import CONFINED_CONTAINER, confined_pod
 from rlhf_operator.observe.pod_state import read_pod
 
-# It ends by itself if the command is killed.
+# The pod exits after this long, in case `rlhf cp` is killed before it can delete the pod.
 LIFETIME_SECONDS = 12 * 3600
 # The trainer's image is large, and may have to be pulled.
 START_SECONDS = 900
@@ -27,11 +27,11 @@ _SIZE = {"cpu": "500m", "memory": "256Mi"}
 
 @contextmanager
 def volume_pod(kubectl: Kubectl, name: str) -> Iterator[str]:
-    """Yields the pod's name."""
+    """Starts a pod that mounts the job's volume, yields the pod's name, and deletes the pod afterwards."""
     job = job_with_volume(kubectl, name)
     selector = f"--selector={names.OWNER_LABEL}={job.metadata['uid']}"
     running = kubectl.get("pods", selector, "--field-selector=status.phase=Running")["items"]
-    # A ReadWriteOnce volume can be mounted only beside the pod that has it.
+    # A ReadWriteOnce volume can be mounted only on the node that is already using it.
     manifest = build_pod(job, node=running[0]["spec"]["nodeName"] if running else None)
     pod = kubectl("create", "--filename=-", "--output=jsonpath={.metadata.name}", feed=json.dumps(manifest))
     try:
@@ -42,7 +42,7 @@ def volume_pod(kubectl: Kubectl, name: str) -> Iterator[str]:
 
 
 def job_with_volume(kubectl: Kubectl, name: str) -> StoredJob:
-    """In a script, the copy follows `kubectl apply` sooner than the operator does."""
+    """Returns the job once its status names a claim. A script may call `rlhf cp` before the operator sees the job."""
     for _ in range(NOTICE_SECONDS):
         job = kubectl.job(name)
         if job.status.claim_name and job.status.pinned_image:

@@ -1,6 +1,6 @@
-# GRPO on GSM8K, with a reward kept in git.
-#   kubectl apply -k .    on a cluster: an edit of rewards.py makes a new ConfigMap, and PPO starts under a new key
-#   rlhf run job.yaml     here
+# GRPO on GSM8K, with a reward function kept in git. GRPO is the ppo phase with advantage: grpo.
+#   kubectl apply -k .    on a cluster: an edit of rewards.py makes a new ConfigMap, and training starts again
+#   rlhf run job.yaml     on this machine
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:
@@ -19,7 +19,7 @@ spec:
   ppo:
     advantage: grpo
     samplesPerPrompt: 8
-    batchSize: 256
+    batchSize: 256 # responses per step: 32 prompts with 8 responses each
     learningRate: 1.0e-6
     upperClipRange: 0.28
     kl: {coefficient: 0}

@@ -1,4 +1,4 @@
-# The first of six KL coefficients. It trains SFT and the reward model; the other five take them from it.
+# The first of six KL coefficients. This job trains the SFT and reward models, and the other five reuse them.
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:

@@ -1,4 +1,4 @@
-# As kl-001, but for the coefficient. See docs/cluster.md.
+# The same as kl-001, except for the KL coefficient. See docs/cluster.md.
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:

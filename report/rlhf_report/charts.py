@@ -1,4 +1,4 @@
-"""Curves as the coordinates of an SVG, so that the page needs no script and the command no plotting library."""
+"""Computes SVG coordinates for the charts, so that the report needs no JavaScript and no plotting library."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,9 +21,9 @@ _CURVES = {
     "reward": {"loss": "loss", "accuracy": "accuracy"},
     "ppo": {
         "reward": "reward",
-        "kl": "KL, nats a response",
-        "response_tokens": "tokens a response",
-        "entropy": "entropy, nats a token",
+        "kl": "KL, nats per response",
+        "response_tokens": "tokens per response",
+        "entropy": "entropy, nats per token",
         "explained_variance": "the critic's explained variance",
         "equal_group_fraction": "groups with equal rewards",
     },
@@ -38,7 +38,7 @@ class Axis:
 
     @classmethod
     def over(cls, values: Sequence[float], start: float, end: float, whole: bool = False) -> "Axis":
-        """With round ticks, the outer two of which enclose the values."""
+        """Returns an axis with round tick values, whose first and last ticks enclose `values`."""
         low, high = min(values), max(values)
         span = max(high - low, abs(high) * 1e-3, 1e-6) if high > low else abs(high) or 1.0
         unit = 10.0 ** math.floor(math.log10(span / 5))
@@ -57,7 +57,7 @@ class Chart:
     x_label: str
     x: Axis
     y: Axis
-    lines: dict[str, Points]  # in the picture's coordinates
+    lines: dict[str, Points]  # in SVG coordinates
 
     @classmethod
     def of(cls, title: str, x_label: str, lines: dict[str, Points]) -> "Chart":
@@ -84,12 +84,12 @@ def reward_against_kl(phase: PhaseContents) -> Chart | None:
     kls, rewards = (dict(phase.series(f"eval_{name}")) for name in ("kl", "reward"))
     held_out = [(kls[step], reward) for step, reward in rewards.items() if step in kls]
     return Chart.of(
-        "Reward against KL", "KL from the start, nats a response", {"steps": training, "held out": held_out}
+        "Reward against KL", "KL from the reference, nats per response", {"steps": training, "held out": held_out}
     )
 
 
 def _thinned(points: Points) -> Points:
-    """A long run is drawn as the means of stretches of its steps."""
+    """Reduces a long series to at most MAX_POINTS points, by averaging consecutive points."""
     size = math.ceil(len(points) / MAX_POINTS)
     stretches = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in stretch), fmean(y for _, y in stretch)) for stretch in stretches]

@@ -1,4 +1,4 @@
-"""What a run folder says, read into the parts of a report."""
+"""Reads a run folder into the data that the report's template shows."""
 
 import json
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ from rlhf_report.outline import Outline
 PAIRS_OF_EACH_KIND = 4
 
 _COMPARED = {
-    "response_tokens": "Tokens an answer",
-    "eos_fraction": "Share that end by themselves",
-    "diversity": "Diversity: distinct token pairs",
+    "response_tokens": "Tokens per answer",
+    "eos_fraction": "Fraction that end with EOS",
+    "diversity": "Diversity (distinct token bigrams)",
 }
 _PARTS_OF_A_STEP = {"rollout_seconds": "sampling", "score_seconds": "scoring", "update_seconds": "updating"}
 
@@ -37,14 +37,14 @@ class PhaseContents:
         return self.result.metrics if self.result else {}
 
     def series(self, name: str, against: str = "step") -> list[tuple[float, float]]:
-        """An evaluation's starts with its value from before the first step."""
+        """Returns a metric's (x, y) points. A held-out metric's series starts at step 0, with its `_before` value."""
         start = (
             [(0.0, self.metrics[f"{name}_before"])] if against == "step" and f"{name}_before" in self.metrics else []
         )
         return start + [(step[against], step[name]) for step in self.steps if name in step and against in step]
 
     def seconds(self) -> dict[str, float]:
-        """Loading and the like are known only of the last attempt."""
+        """Returns the seconds spent on each activity. Time outside the steps is known only for the last attempt."""
         totals = {name: sum(step.get(name, 0) for step in self.steps) for name in (*_PARTS_OF_A_STEP, "step_seconds")}
         parts = {label: totals[name] for name, label in _PARTS_OF_A_STEP.items()}
         parts["updating"] += totals["step_seconds"] - sum(parts.values())
@@ -86,7 +86,7 @@ class Contents:
         return max(sum(phase.seconds().values()) for phase in self.phases.values())
 
     def compared(self) -> dict[str, str]:
-        """The label of each of evaluate's figures that is known both before and after."""
+        """Returns a label for each evaluate metric that has both a before and an after value."""
         metrics = self.phases["evaluate"].metrics
         names = [name.removesuffix("_before") for name in metrics if name.endswith("_before")]
         terms = {name: f"Judge {name.partition('/')[2]}" for name in names if name.startswith(REWARD_COMPONENT_PREFIX)}
@@ -103,7 +103,7 @@ class Contents:
                 yield f"{phase.name} ended as {failure.outcome}. {failure.message}"
 
     def answers(self) -> tuple[str, dict[str, list[AnswerPair]]]:
-        """The phase that they come from; and by heading, some that it was asked both before and after."""
+        """Returns the last phase that has sample answers, and before/after pairs of its answers grouped by heading."""
         answering = [phase for phase in self.phases.values() if phase.samples and phase.samples[-1].step]
         if not answering:
             return "", {}
@@ -134,6 +134,6 @@ def _read_phase(run: RunFolder, name: PhaseName, key: str | None, outline: Outli
 
 
 def _read_steps(folder: PhaseFolder) -> list[dict[str, float]]:
-    """Without a line that is still being written, or a value that was not finite."""
+    """Reads metrics.jsonl, without null (non-finite) values and without a last line that is still being written."""
     lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []
     return [{name: value for name, value in json.loads(line).items() if value is not None} for line in lines]

@@ -1,4 +1,4 @@
-"""run.json: which of a run folder's phases belong together. With it, the folder is all that a report needs."""
+"""run.json: lists the phase folders of the job's current spec, so that a report can be made without the manifest."""
 
 from typing import Any, Literal
 
@@ -14,11 +14,11 @@ from rlhf_api.spec import ALL_PHASES, PhaseName
 class Outline(Record):
     format: Literal[1] = 1
     keys: dict[PhaseName, str | None]
-    """In running order. Until prepare has succeeded, the others have none."""
+    """The cache key of each phase, in running order. The later phases have None until prepare has succeeded."""
     gates: dict[PhaseName, float] = {}
     settings: dict[str, Any] = {}
     failure: Report | None = None
-    """How the latest attempt ended, unless it succeeded."""
+    """The report of the latest attempt, if that attempt did not succeed."""
 
     @classmethod
     def of(cls, request: PhaseRequest, latest: Report) -> "Outline":
@@ -35,7 +35,7 @@ class Outline(Record):
     def read(cls, run: RunFolder) -> "Outline":
         if run.outline.exists():
             return cls.model_validate_json(run.outline.read_bytes())
-        # A folder from before there was such a file has only its links to tell.
+        # run.json is optional in format 1. Without it, each phase's symlink gives the cache key.
         links = (run.path / phase for phase in ALL_PHASES)
         return cls.model_validate(
             {"keys": {link.name: link.resolve().name.rpartition("-")[2] for link in links if link.is_dir()}}

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file, no network and no script."""
+"""Renders report.html: one self-contained page that needs no network and no JavaScript."""
 
 import json
 import re
@@ -18,12 +18,12 @@ from rlhf_report.outline import Outline
 
 MAX_CHARACTERS = 2000
 
-# Control characters, marks that reorder the text around them, and halves of surrogate pairs.
+# Control characters, bidirectional overrides, and halves of surrogate pairs.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def update_report(request: PhaseRequest, latest: Report, warn: Callable[[str], None]) -> None:
-    """A report that cannot be written changes no phase's outcome."""
+    """Rewrites run.json and report.html. A failure is only a warning, so it never changes a phase's outcome."""
     try:
         write_atomically(request.run.outline, Outline.of(request, latest).model_dump_json(indent=2) + "\n")
         write_report(request.run, request.run.report)

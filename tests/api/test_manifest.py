@@ -168,8 +168,10 @@ BROKEN_FILES = {
     "a tag on nothing": (f"{MANIFEST}  seed: !!int ''", "not valid YAML: a !!tag"),
     "an unknown YAML version": (f"%YAML 1.9\n---\n{MANIFEST}", "not valid YAML: a !!tag or %directive"),
     "a huge number": (f"{MANIFEST}  seed: 0x{'f' * 9000}", "line 10: a number may have at most 1,000 digits"),
-    "deep nesting": (f"{MANIFEST}  compute: {{deepspeed: {'{a: ' * 40}1{'}' * 40}}}", "spec: nested more than 32 deep"),
-    "very deep nesting": (f"{MANIFEST}  env: {'[' * 600}{']' * 600}", "nested more than 32 deep"),
+    "deep nesting": (f"{MANIFEST}  compute: {{deepspeed: {'{a: ' * 31}1{'}' * 31}}}", "spec: nested more than 32 deep"),
+    "very deep nesting": (f"{MANIFEST}  env: {'[' * 600}{']' * 600}", "line 10: nested more than 40 deep"),
+    # The missing bracket shows that the parser stops before the end.
+    "very many values": (f"{MANIFEST}  env: [{'1,' * 60_000}", "holds more than 25,000 field names and values"),
     "an alias to itself": (f"{MANIFEST}  compute: &a {{deepspeed: *a}}", "line 10: this value contains an alias"),
     "aliases that multiply": (
         f"{MANIFEST}  a0: &a0 [1]\n" + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),

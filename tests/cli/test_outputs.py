@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -55,6 +56,7 @@ class Project:
 def project(tmp_path, capsys, monkeypatch):
     project = Project(tmp_path, capsys)
     monkeypatch.setattr(local, "launch", project.launch)
+    monkeypatch.setattr(local, "importing_once", lambda _, variables: nullcontext(variables))
     return project
 
 

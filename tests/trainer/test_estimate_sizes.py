@@ -1,4 +1,4 @@
-"""rlhf_api cannot import the trainer, so its estimate of memory has a copy of these sizes."""
+"""rlhf_api cannot import the trainer, so the memory estimate states these buffer sizes itself. They must agree."""
 
 import pytest
 

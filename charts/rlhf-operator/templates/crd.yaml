@@ -40,7 +40,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: 'Aligns a language model: fine-tuning, DPO, a reward model, PPO or GRPO, and a verdict.'
+        description: Post-trains a language model with SFT, DPO, a reward model, PPO or GRPO, and evaluates it.
         type: object
         required:
         - spec
@@ -64,15 +64,15 @@ spec:
             x-kubernetes-preserve-unknown-fields: true
             properties:
               model:
-                description: 'The model to align: a Hugging Face hub id, id@revision, or a folder.'
+                description: 'The model to train: a Hugging Face hub id, id@revision, or a folder.'
                 type: string
                 minLength: 1
                 maxLength: 4096
               trustRemoteCode:
-                description: 'Run the Python files that come with a model. Pin such a model with id@revision. Default: false.'
+                description: 'Allow running the Python code that comes with a model, as trust_remote_code does in transformers. Pin such a model with id@revision. Default: false.'
                 type: boolean
               phases:
-                description: 'Always run in the order sft, dpo, reward, ppo, evaluate. Unset, evaluate follows if any prompt is held out. Default: ["sft", "reward", "ppo"].'
+                description: 'The phases to run. They always run in the order sft, dpo, reward, ppo, evaluate. For GRPO or RLOO, list ppo and set ppo.advantage to grpo or rloo. If this field is unset, evaluate also runs, provided that some prompts are held out. Default: ["sft", "reward", "ppo"].'
                 type: array
                 minItems: 1
                 maxItems: 5
@@ -85,20 +85,20 @@ spec:
                   - ppo
                   - evaluate
               seed:
-                description: 'Decides the data split, the order of rows, new weights and every sampled token. Default: 1234.'
+                description: 'The random seed for the data split, the order of rows, newly initialised weights and all sampling. Default: 1234.'
                 type: integer
                 minimum: 0
                 maximum: 4294967295
               revision:
-                description: Any new value reads the inputs again and retries a failed job, unless it diverged.
+                description: Any text; this is not a hub revision. Change it to make the job fetch its models and data again, or to retry a failed job. A phase that succeeded or diverged runs again only if its inputs turn out to have changed.
                 type: string
               reuseFrom:
-                description: Another job on the same volume. Its phases whose keys match are taken, and waited for if need be.
+                description: The name of another job on the same volume. A phase that has the same cache key in both jobs is copied from that job instead of being trained. If that job has yet to finish the phase, this job waits.
                 type: string
                 pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
                 maxLength: 42
               files:
-                description: 'On a cluster: small files from ConfigMaps. A relative path to data or code looks here before the volume.'
+                description: 'On a cluster: ConfigMaps that provide small files, such as reward functions. A relative path to data or code is looked up in these files first, and then on the volume.'
                 type: array
                 maxItems: 32
                 items:
@@ -108,23 +108,23 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   properties:
                     configMap:
-                      description: A ConfigMap in the job's namespace. Each of its keys is a file.
+                      description: A ConfigMap in the job's namespace. Each of its keys becomes a file.
                       type: string
                       pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                       maxLength: 253
                     folder:
-                      description: "The relative folder in which the manifest's paths find these files. Unset: the top."
+                      description: 'The relative folder to put the files in. With folder: rewards, the manifest refers to the key score.py as rewards/score.py. Unset: no folder, so the path is score.py.'
                       type: string
                       pattern: ^[-_A-Za-z0-9][-_.A-Za-z0-9]*(/[-_A-Za-z0-9][-_.A-Za-z0-9]*)*$
               data:
-                description: What to learn from.
+                description: The training data, and how it is split and tokenised.
                 type: object
                 required:
                 - sources
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   sources:
-                    description: The files to learn from.
+                    description: The data files to train and evaluate on.
                     type: array
                     minItems: 1
                     maxItems: 64
@@ -135,12 +135,12 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         path:
-                          description: 'A file, folder or glob: on disk, or at s3://, gs:// or hf://. Relative to the manifest, or to /workspace.'
+                          description: A file, folder or glob, either on disk or at an s3://, gs:// or hf:// URL. A relative path starts at the manifest's folder, or at /workspace on a cluster.
                           type: string
                           minLength: 1
                           maxLength: 4096
                         columns:
-                          description: Column names, where the layout is not recognised.
+                          description: 'The column names, for data whose layout is not recognised. For example: {prompt: question}.'
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           properties:
@@ -148,22 +148,22 @@ spec:
                               description: The column that holds the prompt.
                               type: string
                             response:
-                              description: The column that holds the answer to imitate.
+                              description: The column that holds the answer for SFT to imitate.
                               type: string
                             chosen:
-                              description: The column that holds the preferred answer.
+                              description: The column that holds the preferred answer of a preference pair.
                               type: string
                             rejected:
-                              description: The column that holds the other answer.
+                              description: The column that holds the rejected answer of a preference pair.
                               type: string
                             text:
-                              description: The column that holds plain text for the pretraining mix.
+                              description: The column that holds plain text for PPO's pretraining loss; see ppo.pretrainCoefficient.
                               type: string
                             messages:
                               description: The column that holds a whole conversation, as a list of messages.
                               type: string
                         use:
-                          description: 'What the rows are for. Unset: every listed phase that the layout can feed.'
+                          description: "The phases that train on these rows. eval marks held-out rows, and pretrain marks text for PPO's pretraining loss. Unset: every phase of the job that can use rows of this layout."
                           type: array
                           minItems: 1
                           maxItems: 6
@@ -177,64 +177,64 @@ spec:
                             - pretrain
                             - eval
                   phaseShares:
-                    description: How a source is cut, by prompt, among the phases that use it.
+                    description: How a source's prompts are split among the phases that use it. With the defaults, sft, reward and ppo get 20%, 40% and 40%. Rows with the same prompt stay together.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       sft:
-                        description: 'The share of prompts for SFT. Default: 2.'
+                        description: "The relative share of a source's prompts that goes to SFT. Default: 2."
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       dpo:
-                        description: 'The share of prompts for DPO. Default: 4.'
+                        description: "The relative share of a source's prompts that goes to DPO. Default: 4."
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       reward:
-                        description: 'The share of prompts for the reward model. Default: 4.'
+                        description: "The relative share of a source's prompts that goes to the reward model. Default: 4."
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       ppo:
-                        description: 'The share of prompts for PPO. Default: 4.'
+                        description: "The relative share of a source's prompts that goes to PPO, GRPO or RLOO. Default: 4."
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                   shareRows:
-                    description: 'Give every row to each phase that uses its source, instead of cutting it. Default: false.'
+                    description: "Give all of a source's rows to every phase that uses it, instead of splitting them by phaseShares. Default: false."
                     type: boolean
                   evalFraction:
-                    description: 'The share of prompts held out, unless a source has use: [eval]. Default: 0.05.'
+                    description: 'The fraction of prompts to hold out for evaluation. It is ignored if a source has use: [eval]. Default: 0.05.'
                     type: number
                     minimum: 0
                     maximum: 1
                     exclusiveMaximum: true
                   maxDroppedFraction:
-                    description: 'prepare fails if more of the rows than this are faulty. Rows lost to the token limits do not count. Default: 0.1.'
+                    description: 'The prepare phase fails if more than this fraction of the rows is dropped as faulty. Rows that are dropped because of the token limits do not count. Default: 0.1.'
                     type: number
                     minimum: 0
                     maximum: 1
                   maxPromptTokens:
-                    description: 'The longest prompt, chat template included. Default: 256.'
+                    description: 'The maximum length of a prompt in tokens, including the chat template. See longPrompts. Default: 256.'
                     type: integer
                     minimum: 1
                   maxResponseTokens:
-                    description: 'The longest answer, end token included. Longer ones are cut, and PPO stops sampling here. Default: 256.'
+                    description: 'The maximum length of a response in tokens, including the end token. Longer responses in the data are truncated, and generation stops at this length. Default: 256.'
                     type: integer
                     minimum: 1
                   longPrompts:
-                    description: 'Whether a prompt that is too long loses its oldest turns and then its start, or its row is dropped. Default: "truncate".'
+                    description: 'How to handle a prompt longer than maxPromptTokens. truncate: remove its oldest turns, and then tokens from its start. drop: drop the row. Default: "truncate".'
                     type: string
                     enum:
                     - truncate
                     - drop
                   chatTemplate:
-                    description: "A Jinja chat template. Unset: the tokenizer's; without one, plain prompt + response + EOS."
+                    description: "A Jinja chat template to use instead of the tokenizer's. It is saved with the trained model, so the exported model has this template too. Unset: the tokenizer's template, or plain prompt + response + EOS if the tokenizer has none."
                     type: string
                     minLength: 1
                   systemPrompt:
-                    description: A system message put before every prompt that has none of its own.
+                    description: A system message to put before every prompt that does not have its own.
                     type: string
                     minLength: 1
               prepare:
@@ -243,45 +243,45 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -289,12 +289,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -304,70 +304,70 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
               sft:
-                description: Supervised fine-tuning.
+                description: Supervised fine-tuning (SFT).
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -375,12 +375,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -390,35 +390,35 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   epochs:
-                    description: "Passes over the phase's rows. Default: 1."
+                    description: "The number of passes over the phase's rows. Default: 1."
                     type: integer
                     minimum: 1
                   maxSteps:
-                    description: The number of steps. Where set, it overrides epochs.
+                    description: The number of training steps. If set, it overrides epochs.
                     type: integer
                     minimum: 1
                   batchSize:
-                    description: 'Samples in a step, over all ranks. Default: 32.'
+                    description: 'The global batch size: the number of samples, or of preference pairs, in one step over all ranks. Default: 32.'
                     type: integer
                     minimum: 1
                   learningRate:
@@ -427,35 +427,35 @@ spec:
                     minimum: 0
                     exclusiveMinimum: true
                   learningRateSchedule:
-                    description: 'How the learning rate moves after warm-up: not at all, or towards 0. Default: "linear".'
+                    description: 'The schedule after warm-up. constant stays at the peak, and linear and cosine decay towards 0. Default: "linear".'
                     type: string
                     enum:
                     - constant
                     - linear
                     - cosine
                   warmupSteps:
-                    description: 'Steps over which the learning rate rises to its peak. Default: 0.'
+                    description: 'The number of steps over which the learning rate rises linearly to its peak. Default: 0.'
                     type: integer
                     minimum: 0
                   weightDecay:
-                    description: "AdamW's weight decay, on matrices only. Default: 0."
+                    description: "AdamW's weight decay. It applies to weight matrices only, and not to biases or norms. Default: 0."
                     type: number
                     minimum: 0
                   maxGradNorm:
-                    description: "The gradient's norm is clipped to this. 0 turns clipping off. Default: 1."
+                    description: 'The maximum gradient norm, for gradient clipping. 0 turns clipping off. Default: 1.'
                     type: number
                     minimum: 0
                   evalEverySteps:
-                    description: How often to measure on held-out rows, besides before the first step and after the last.
+                    description: The number of steps between evaluations on the held-out rows. There is always an evaluation before the first step and after the last.
                     type: integer
                     minimum: 1
                   lora:
-                    description: Train low-rank adapters instead of all weights. They are merged into the saved model.
+                    description: Train LoRA adapters instead of all weights; {} takes the defaults. The adapters are merged into the saved model.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       rank:
-                        description: 'The rank of each adapter. Default: 16.'
+                        description: 'The rank of each LoRA adapter (r in PEFT). Default: 16.'
                         type: integer
                         minimum: 1
                       alpha:
@@ -464,60 +464,60 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       targetModules:
-                        description: 'Names of the linear layers to adapt, such as q_proj. Unset: all of them but the output head.'
+                        description: 'The names of the linear layers to adapt, such as q_proj. Unset: every linear layer except the output head.'
                         type: array
                         minItems: 1
                         maxItems: 64
                         items:
                           type: string
                   trainOnPrompt:
-                    description: "Also learn to predict the prompt's tokens. Default: false."
+                    description: "Compute the loss on the prompt's tokens too, and not only on the response's. Default: false."
                     type: boolean
               dpo:
-                description: Direct preference optimisation on pairs.
+                description: Direct preference optimisation (DPO) on preference pairs. It runs only if phases lists dpo.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -525,12 +525,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -540,35 +540,35 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   epochs:
-                    description: "Passes over the phase's rows. Default: 1."
+                    description: "The number of passes over the phase's rows. Default: 1."
                     type: integer
                     minimum: 1
                   maxSteps:
-                    description: The number of steps. Where set, it overrides epochs.
+                    description: The number of training steps. If set, it overrides epochs.
                     type: integer
                     minimum: 1
                   batchSize:
-                    description: 'Samples in a step, over all ranks. Default: 32.'
+                    description: 'The global batch size: the number of samples, or of preference pairs, in one step over all ranks. Default: 32.'
                     type: integer
                     minimum: 1
                   learningRate:
@@ -577,35 +577,35 @@ spec:
                     minimum: 0
                     exclusiveMinimum: true
                   learningRateSchedule:
-                    description: 'How the learning rate moves after warm-up: not at all, or towards 0. Default: "linear".'
+                    description: 'The schedule after warm-up. constant stays at the peak, and linear and cosine decay towards 0. Default: "linear".'
                     type: string
                     enum:
                     - constant
                     - linear
                     - cosine
                   warmupSteps:
-                    description: 'Steps over which the learning rate rises to its peak. Default: 0.'
+                    description: 'The number of steps over which the learning rate rises linearly to its peak. Default: 0.'
                     type: integer
                     minimum: 0
                   weightDecay:
-                    description: "AdamW's weight decay, on matrices only. Default: 0."
+                    description: "AdamW's weight decay. It applies to weight matrices only, and not to biases or norms. Default: 0."
                     type: number
                     minimum: 0
                   maxGradNorm:
-                    description: "The gradient's norm is clipped to this. 0 turns clipping off. Default: 1."
+                    description: 'The maximum gradient norm, for gradient clipping. 0 turns clipping off. Default: 1.'
                     type: number
                     minimum: 0
                   evalEverySteps:
-                    description: How often to measure on held-out rows, besides before the first step and after the last.
+                    description: The number of steps between evaluations on the held-out rows. There is always an evaluation before the first step and after the last.
                     type: integer
                     minimum: 1
                   lora:
-                    description: Train low-rank adapters instead of all weights. They are merged into the saved model.
+                    description: Train LoRA adapters instead of all weights; {} takes the defaults. The adapters are merged into the saved model.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       rank:
-                        description: 'The rank of each adapter. Default: 16.'
+                        description: 'The rank of each LoRA adapter (r in PEFT). Default: 16.'
                         type: integer
                         minimum: 1
                       alpha:
@@ -614,62 +614,62 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       targetModules:
-                        description: 'Names of the linear layers to adapt, such as q_proj. Unset: all of them but the output head.'
+                        description: 'The names of the linear layers to adapt, such as q_proj. Unset: every linear layer except the output head.'
                         type: array
                         minItems: 1
                         maxItems: 64
                         items:
                           type: string
                   beta:
-                    description: 'How closely the policy is held to the model that it starts from. Default: 0.1.'
+                    description: "DPO's beta. A higher value keeps the policy closer to the model that it starts from. Default: 0.1."
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
               reward:
-                description: Training of the reward model on pairs.
+                description: Training of the reward model on preference pairs.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -677,12 +677,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -692,35 +692,35 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   epochs:
-                    description: "Passes over the phase's rows. Default: 1."
+                    description: "The number of passes over the phase's rows. Default: 1."
                     type: integer
                     minimum: 1
                   maxSteps:
-                    description: The number of steps. Where set, it overrides epochs.
+                    description: The number of training steps. If set, it overrides epochs.
                     type: integer
                     minimum: 1
                   batchSize:
-                    description: 'Samples in a step, over all ranks. Default: 32.'
+                    description: 'The global batch size: the number of samples, or of preference pairs, in one step over all ranks. Default: 32.'
                     type: integer
                     minimum: 1
                   learningRate:
@@ -729,35 +729,35 @@ spec:
                     minimum: 0
                     exclusiveMinimum: true
                   learningRateSchedule:
-                    description: 'How the learning rate moves after warm-up: not at all, or towards 0. Default: "linear".'
+                    description: 'The schedule after warm-up. constant stays at the peak, and linear and cosine decay towards 0. Default: "linear".'
                     type: string
                     enum:
                     - constant
                     - linear
                     - cosine
                   warmupSteps:
-                    description: 'Steps over which the learning rate rises to its peak. Default: 0.'
+                    description: 'The number of steps over which the learning rate rises linearly to its peak. Default: 0.'
                     type: integer
                     minimum: 0
                   weightDecay:
-                    description: "AdamW's weight decay, on matrices only. Default: 0."
+                    description: "AdamW's weight decay. It applies to weight matrices only, and not to biases or norms. Default: 0."
                     type: number
                     minimum: 0
                   maxGradNorm:
-                    description: "The gradient's norm is clipped to this. 0 turns clipping off. Default: 1."
+                    description: 'The maximum gradient norm, for gradient clipping. 0 turns clipping off. Default: 1.'
                     type: number
                     minimum: 0
                   evalEverySteps:
-                    description: How often to measure on held-out rows, besides before the first step and after the last.
+                    description: The number of steps between evaluations on the held-out rows. There is always an evaluation before the first step and after the last.
                     type: integer
                     minimum: 1
                   lora:
-                    description: Train low-rank adapters instead of all weights. They are merged into the saved model.
+                    description: Train LoRA adapters instead of all weights; {} takes the defaults. The adapters are merged into the saved model.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       rank:
-                        description: 'The rank of each adapter. Default: 16.'
+                        description: 'The rank of each LoRA adapter (r in PEFT). Default: 16.'
                         type: integer
                         minimum: 1
                       alpha:
@@ -766,7 +766,7 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       targetModules:
-                        description: 'Names of the linear layers to adapt, such as q_proj. Unset: all of them but the output head.'
+                        description: 'The names of the linear layers to adapt, such as q_proj. Unset: every linear layer except the output head.'
                         type: array
                         minItems: 1
                         maxItems: 64
@@ -777,68 +777,68 @@ spec:
                     type: string
                     minLength: 1
                   pooling:
-                    description: "How the response's per-token scores become one. It is recorded in the saved model's config. Default: \"last\"."
+                    description: "How the scores of a response's tokens are reduced to one score: the last token's, the mean or the maximum. The choice is recorded in the saved model's config. Default: \"last\"."
                     type: string
                     enum:
                     - last
                     - mean
                     - max
                   loss:
-                    description: 'Compare the pooled scores of a pair, or the scores at every position after the pair diverges. Default: "endToken".'
+                    description: 'endToken: the Bradley-Terry loss on the two pooled scores of a pair. span: that loss at every position from the first token where the two responses differ, as in DeepSpeed-Chat. Default: "endToken".'
                     type: string
                     enum:
                     - endToken
                     - span
                   minAccuracy:
-                    description: 'A gate: below this held-out accuracy, the job stops after this phase.'
+                    description: If the reward model's held-out accuracy is below this, the job fails as GateFailed after this phase. Changing the threshold never retrains.
                     type: number
                     minimum: 0
                     maximum: 1
               ppo:
-                description: 'Reinforcement learning against the rewards: PPO, GRPO or RLOO.'
+                description: Reinforcement learning against the rewards. ppo.advantage selects PPO, GRPO or RLOO.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -846,12 +846,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -861,72 +861,72 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   epochs:
-                    description: "Passes over the phase's rows. Default: 1."
+                    description: "The number of passes over the phase's rows. Default: 1."
                     type: integer
                     minimum: 1
                   maxSteps:
-                    description: The number of steps. Where set, it overrides epochs.
+                    description: The number of training steps. If set, it overrides epochs.
                     type: integer
                     minimum: 1
                   batchSize:
-                    description: 'Responses sampled in a step, over all ranks. Default: 64.'
+                    description: 'The number of responses, not prompts, generated in one step over all ranks. For example, batchSize: 64 with samplesPerPrompt: 8 takes 8 prompts per step. Default: 64.'
                     type: integer
                     minimum: 1
                   learningRate:
-                    description: "The actor's peak learning rate. Default: 3e-06."
+                    description: "The policy's peak learning rate. Default: 3e-06."
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                   learningRateSchedule:
-                    description: 'How the learning rate moves after warm-up: not at all, or towards 0. Default: "linear".'
+                    description: 'The schedule after warm-up. constant stays at the peak, and linear and cosine decay towards 0. Default: "linear".'
                     type: string
                     enum:
                     - constant
                     - linear
                     - cosine
                   warmupSteps:
-                    description: 'Steps over which the learning rate rises to its peak. Default: 0.'
+                    description: 'The number of steps over which the learning rate rises linearly to its peak. Default: 0.'
                     type: integer
                     minimum: 0
                   weightDecay:
-                    description: "AdamW's weight decay, on matrices only. Default: 0."
+                    description: "AdamW's weight decay. It applies to weight matrices only, and not to biases or norms. Default: 0."
                     type: number
                     minimum: 0
                   maxGradNorm:
-                    description: "The gradient's norm is clipped to this. 0 turns clipping off. Default: 1."
+                    description: 'The maximum gradient norm, for gradient clipping. 0 turns clipping off. Default: 1.'
                     type: number
                     minimum: 0
                   evalEverySteps:
-                    description: How often to measure on held-out rows, besides before the first step and after the last.
+                    description: The number of steps between evaluations on the held-out rows. There is always an evaluation before the first step and after the last.
                     type: integer
                     minimum: 1
                   lora:
-                    description: Train low-rank adapters instead of all weights. They are merged into the saved model.
+                    description: Train LoRA adapters instead of all weights; {} takes the defaults. The adapters are merged into the saved model.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       rank:
-                        description: 'The rank of each adapter. Default: 16.'
+                        description: 'The rank of each LoRA adapter (r in PEFT). Default: 16.'
                         type: integer
                         minimum: 1
                       alpha:
@@ -935,33 +935,33 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       targetModules:
-                        description: 'Names of the linear layers to adapt, such as q_proj. Unset: all of them but the output head.'
+                        description: 'The names of the linear layers to adapt, such as q_proj. Unset: every linear layer except the output head.'
                         type: array
                         minItems: 1
                         maxItems: 64
                         items:
                           type: string
                   advantage:
-                    description: "gae learns a critic. grpo and rloo compare a prompt's responses, so samplesPerPrompt must be 2 or more. Default: \"gae\"."
+                    description: 'Selects the algorithm. gae is PPO with a critic. grpo is GRPO and rloo is RLOO: both compare the responses to one prompt and have no critic, so samplesPerPrompt must be 2 or more. Default: "gae".'
                     type: string
                     enum:
                     - gae
                     - grpo
                     - rloo
                   samplesPerPrompt:
-                    description: 'Responses sampled for each prompt. Default: 1.'
+                    description: "The number of responses generated for each prompt: GRPO's group size (num_generations in TRL). Default: 1."
                     type: integer
                     minimum: 1
                   miniBatchSize:
-                    description: 'Responses in one update. Unset: batchSize.'
+                    description: 'The number of responses in one optimizer update. Unset: batchSize.'
                     type: integer
                     minimum: 1
                   updateEpochs:
-                    description: 'Passes over each rollout. Default: 1.'
+                    description: "The number of training passes over each step's responses (PPO epochs). Default: 1."
                     type: integer
                     minimum: 1
                   temperature:
-                    description: 'Divides the logits, both for sampling and for every log-probability. Default: 1.'
+                    description: 'The sampling temperature. It also divides the logits wherever log-probabilities are computed. Default: 1.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -973,70 +973,70 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       factor:
-                        description: What the temperature is multiplied by.
+                        description: The factor by which each reduction multiplies the temperature.
                         type: number
                         maximum: 1
                         minimum: 0
                         exclusiveMinimum: true
                       everySteps:
-                        description: 'How often it is. Default: 1.'
+                        description: 'The number of steps between two reductions of the temperature. Default: 1.'
                         type: integer
                         minimum: 1
                   clipRange:
-                    description: 'How far the probability ratio may move from 1 before the policy loss is clipped. Default: 0.2.'
+                    description: "PPO's epsilon: how far the probability ratio may move from 1 before the policy loss is clipped. Default: 0.2."
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                   finalClipRange:
-                    description: clipRange moves to this, linearly, over the run.
+                    description: If set, the clip range moves linearly from clipRange at the first step to this value at the last.
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                   upperClipRange:
-                    description: How far the ratio may rise above 1, where that should differ from clipRange, as in DAPO.
+                    description: "A separate clip range for ratios above 1, as in DAPO's clip-higher. Unset: the same as the lower one."
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                   lossAverage:
-                    description: 'Each token counts alike (DAPO), or each response does, or sums are divided by maxResponseTokens (Dr. GRPO). Default: "token".'
+                    description: "How the loss is averaged. token: every token has the same weight (DAPO). sequence: every response has the same weight (the GRPO paper). constant: each response's sum is divided by maxResponseTokens (Dr. GRPO). Default: \"token\"."
                     type: string
                     enum:
                     - token
                     - sequence
                     - constant
                   scaleGroups:
-                    description: "For grpo: divide advantages by their group's standard deviation. Dr. GRPO does not. Default: true."
+                    description: 'For grpo: divide advantages by the standard deviation of their group. Set it to false for Dr. GRPO. Default: true.'
                     type: boolean
                   gamma:
-                    description: 'For gae: the discount for each token. Default: 1.'
+                    description: 'For gae: the discount factor per token. Default: 1.'
                     type: number
                     minimum: 0
                     maximum: 1
                   lambda:
-                    description: "GAE's lambda. Default: 0.95."
+                    description: 'For gae: the lambda of generalised advantage estimation. Default: 0.95.'
                     type: number
                     minimum: 0
                     maximum: 1
                   kl:
-                    description: The per-token penalty that holds the policy near its start.
+                    description: The per-token KL penalty, which keeps the policy close to the model that it started from.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       coefficient:
-                        description: 'The penalty for each nat of divergence from the starting policy. 0 loads no reference model. Default: 0.1.'
+                        description: "The weight of the penalty for KL divergence from the reference model, which is the policy at the start of this phase (beta in TRL's GRPO). With 0, no reference model is loaded. Default: 0.1."
                         type: number
                         minimum: 0
                       target:
-                        description: Turns on the adaptive controller, which steers the KL of a response to this many nats.
+                        description: Turns on the adaptive KL controller, which adjusts the coefficient to steer the mean KL per response to this many nats.
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       horizon:
-                        description: 'The number of responses over which the adaptive controller moves the coefficient by up to 20%. Default: 10000.'
+                        description: 'The number of responses over which the adaptive KL controller changes the coefficient by up to 20%. Default: 10000.'
                         type: integer
                         minimum: 1
                       applyTo:
-                        description: 'Whether the penalty is taken from the reward or added to the loss. Unset: loss for grpo, else reward.'
+                        description: 'Whether the KL penalty is subtracted from the reward or added to the loss. Unset: loss for grpo, else reward.'
                         type: string
                         enum:
                         - reward
@@ -1046,27 +1046,27 @@ spec:
                     type: number
                     minimum: 0
                   whitenAdvantages:
-                    description: "For gae: bring a step's advantages to mean 0 and variance 1. Default: true."
+                    description: "For gae: normalise each step's advantages to mean 0 and variance 1. Default: true."
                     type: boolean
                   critic:
-                    description: 'For gae: the value model.'
+                    description: 'For gae: the critic (value model).'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       model:
-                        description: "Its starting model. Unset: the reward phase's model if it has the policy's tokenizer, else the policy."
+                        description: "The model that the critic starts from. Unset: the reward phase's model if it has the same tokenizer as the policy, else the policy."
                         type: string
                         minLength: 1
                       shared:
-                        description: "Put a value head on the actor's trunk instead of training a second model. Default: false."
+                        description: "Add a value head to the policy's own layers, instead of training a second model as the critic. Default: false."
                         type: boolean
                       learningRate:
-                        description: "The critic's peak learning rate; with shared, the value head's. Default: 5e-06."
+                        description: "The critic's peak learning rate. With shared: true, it applies to the value head only. Default: 5e-06."
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       clipRange:
-                        description: "How far a value may move from its rollout's before its loss is clipped. Default: 0.2."
+                        description: 'How far a value may move from its value at rollout time before the value loss is clipped. Default: 0.2.'
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
@@ -1076,21 +1076,21 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       warmupSteps:
-                        description: 'Steps at the start in which only the critic learns. Default: 0.'
+                        description: 'The number of steps at the start in which only the critic is trained, and the policy is not. Default: 0.'
                         type: integer
                         minimum: 0
                   score:
-                    description: How scores are shaped before they become rewards.
+                    description: Clipping, normalisation and penalties, applied to each response's score before advantages are computed.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       clip:
-                        description: Clip each score to plus or minus this.
+                        description: Clip each score to the range from -clip to +clip.
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       clipSigma:
-                        description: Clip each score to this many standard deviations from the running mean.
+                        description: Clip each score to within this many standard deviations of the running mean.
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
@@ -1098,22 +1098,22 @@ spec:
                         description: 'Subtract the running mean of scores and divide by their running standard deviation. Default: false.'
                         type: boolean
                       missingEosPenalty:
-                        description: 'Subtracted from the score of a response that was cut off. Default: 0.'
+                        description: 'A penalty subtracted from the score of a response that reaches maxResponseTokens without an end token. Default: 0.'
                         type: number
                         minimum: 0
                   pretrainCoefficient:
-                    description: 'The weight of the language-model loss on sources with use: [pretrain]. Default: 0.'
+                    description: 'The weight of an added language-modelling loss on the data sources that have use: [pretrain]. Default: 0.'
                     type: number
                     minimum: 0
                   emaDecay:
-                    description: Keep a moving average of the actor's weights with this decay, and write it to model-ema/.
+                    description: Keep an exponential moving average of the policy's weights with this decay, and save it as model-ema/.
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                     maximum: 1
                     exclusiveMaximum: true
                   rewards:
-                    description: 'The score is the weighted sum of these. Default: [{"name": "model", "phase": "reward"}].'
+                    description: "The rewards. A response's score is their weighted sum. Default: [{\"name\": \"model\", \"phase\": \"reward\"}]."
                     type: array
                     minItems: 1
                     maxItems: 16
@@ -1124,15 +1124,15 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         name:
-                          description: Its name in metrics and messages.
+                          description: The name of this reward in messages and metrics, where it appears as reward/NAME.
                           type: string
                           pattern: ^[A-Za-z][A-Za-z0-9_-]*$
                           maxLength: 63
                         weight:
-                          description: 'Its weight in the sum. Default: 1.'
+                          description: 'The factor by which this reward is multiplied in the total score. Default: 1.'
                           type: number
                         phase:
-                          description: Score with the model that this phase trained.
+                          description: Score with the reward model that this job's reward phase trains.
                           type: string
                           enum:
                           - reward
@@ -1142,39 +1142,39 @@ spec:
                           minLength: 1
                           maxLength: 4096
                         label:
-                          description: 'For a model with several labels: the one whose probability is the score.'
+                          description: 'For a classifier with several labels: the label whose probability is the score.'
                           type: string
                           minLength: 1
                         input:
-                          description: 'What a model reads: prompt and response as one text or chat, as a pair of texts, or the response alone. Default: "exchange".'
+                          description: 'The text that the classifier is given. exchange: the prompt and the response as one text or chat. pair: the prompt and the response as a text pair. response: the response alone. Default: "exchange".'
                           type: string
                           enum:
                           - exchange
                           - pair
                           - response
                         function:
-                          description: Score with a Python function, written file.py:name.
+                          description: Score with a Python function, written as file.py:function_name.
                           type: string
                           pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
                           maxLength: 4096
                         match:
-                          description: Score 1 for an answer that equals a column's, and 0 for any other.
+                          description: Score 1 if the response's answer equals the value in a data column, and 0 otherwise.
                           type: object
                           required:
                           - column
                           x-kubernetes-preserve-unknown-fields: true
                           properties:
                             column:
-                              description: The column that holds the right answer.
+                              description: The data column that holds the correct answer.
                               type: string
                               minLength: 1
                             pattern:
-                              description: "A regular expression. Its last match, or that match's group, is the answer. Unset: the whole response."
+                              description: 'A regular expression that extracts the answer from a response, such as "#### (.+)". The last match is used, or its capture group if the pattern has one. Unset: the whole response is the answer.'
                               type: string
                               minLength: 1
                               maxLength: 1024
                         url:
-                          description: Score with a service, which is sent a function's keywords as JSON.
+                          description: Score with an HTTP service. It receives, as JSON, the keyword arguments that a reward function would get.
                           type: string
                           pattern: ^https?://[^\s/]\S*$
                           maxLength: 4096
@@ -1184,84 +1184,84 @@ spec:
                           pattern: ^[A-Z_][A-Z0-9_]*$
                           maxLength: 253
                         batchSize:
-                          description: 'For a url: responses in one request. Default: 16.'
+                          description: 'For a url: the number of responses in one request. Default: 16.'
                           type: integer
                           minimum: 1
                         concurrency:
-                          description: 'For a url: requests that each rank has open at once. Default: 8.'
+                          description: 'For a url: the number of requests that each rank may have in flight. Default: 8.'
                           type: integer
                           minimum: 1
                           maximum: 256
                         retries:
-                          description: 'For a url: how often a request is repeated after a timeout, a lost connection, or status 408, 429 or 5xx. Default: 4.'
+                          description: 'For a url: the number of retries after a timeout, a lost connection, or HTTP status 408, 429 or 5xx. Default: 4.'
                           type: integer
                           minimum: 0
                           maximum: 20
                         timeoutSeconds:
-                          description: 'How long one request or call may take. Unset: 60 for a url, else nine tenths of stallTimeoutSeconds.'
+                          description: 'The time limit of one request or function call. Unset: 60 for a url, else 90% of stallTimeoutSeconds.'
                           type: number
                           minimum: 0
                           exclusiveMinimum: true
                   guards:
-                    description: Limits at which PPO stops, and keeps the best model from before the breach.
+                    description: Limits at which the phase stops as Diverged. It then saves the model with the highest reward up to that point.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       maxKl:
-                        description: End as Diverged when the mean KL of a response exceeds this many nats.
+                        description: Stop the phase as Diverged when the mean KL per response exceeds this many nats.
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
                       minEntropy:
-                        description: End as Diverged when the mean entropy of a token falls below this many nats.
+                        description: Stop the phase as Diverged when the mean entropy per token falls below this many nats.
                         type: number
                         minimum: 0
                         exclusiveMinimum: true
               evaluate:
-                description: The comparison of the final model with the one that its last phase started from.
+                description: The phase that compares the final model with the model that its last training phase started from.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -1269,12 +1269,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -1284,36 +1284,36 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   prompts:
-                    description: 'How many held-out prompts both models answer, if there are that many. Default: 128.'
+                    description: 'The maximum number of held-out prompts that both models answer. Default: 128.'
                     type: integer
                     minimum: 1
                   temperature:
-                    description: 'What both models sample at. Unset: ppo.temperature if PPO ran, else 1.'
+                    description: 'The sampling temperature for both models. Unset: ppo.temperature if the job has a ppo phase, else 1.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                   rewards:
-                    description: 'The judges, written as ppo.rewards. Unset: those.'
+                    description: "The rewards that judge both models' answers, written like ppo.rewards. Unset: ppo.rewards."
                     type: array
                     minItems: 1
                     maxItems: 16
@@ -1324,15 +1324,15 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         name:
-                          description: Its name in metrics and messages.
+                          description: The name of this reward in messages and metrics, where it appears as reward/NAME.
                           type: string
                           pattern: ^[A-Za-z][A-Za-z0-9_-]*$
                           maxLength: 63
                         weight:
-                          description: 'Its weight in the sum. Default: 1.'
+                          description: 'The factor by which this reward is multiplied in the total score. Default: 1.'
                           type: number
                         phase:
-                          description: Score with the model that this phase trained.
+                          description: Score with the reward model that this job's reward phase trains.
                           type: string
                           enum:
                           - reward
@@ -1342,39 +1342,39 @@ spec:
                           minLength: 1
                           maxLength: 4096
                         label:
-                          description: 'For a model with several labels: the one whose probability is the score.'
+                          description: 'For a classifier with several labels: the label whose probability is the score.'
                           type: string
                           minLength: 1
                         input:
-                          description: 'What a model reads: prompt and response as one text or chat, as a pair of texts, or the response alone. Default: "exchange".'
+                          description: 'The text that the classifier is given. exchange: the prompt and the response as one text or chat. pair: the prompt and the response as a text pair. response: the response alone. Default: "exchange".'
                           type: string
                           enum:
                           - exchange
                           - pair
                           - response
                         function:
-                          description: Score with a Python function, written file.py:name.
+                          description: Score with a Python function, written as file.py:function_name.
                           type: string
                           pattern: ^.+\.py:[A-Za-z_][A-Za-z0-9_]*$
                           maxLength: 4096
                         match:
-                          description: Score 1 for an answer that equals a column's, and 0 for any other.
+                          description: Score 1 if the response's answer equals the value in a data column, and 0 otherwise.
                           type: object
                           required:
                           - column
                           x-kubernetes-preserve-unknown-fields: true
                           properties:
                             column:
-                              description: The column that holds the right answer.
+                              description: The data column that holds the correct answer.
                               type: string
                               minLength: 1
                             pattern:
-                              description: "A regular expression. Its last match, or that match's group, is the answer. Unset: the whole response."
+                              description: 'A regular expression that extracts the answer from a response, such as "#### (.+)". The last match is used, or its capture group if the pattern has one. Unset: the whole response is the answer.'
                               type: string
                               minLength: 1
                               maxLength: 1024
                         url:
-                          description: Score with a service, which is sent a function's keywords as JSON.
+                          description: Score with an HTTP service. It receives, as JSON, the keyword arguments that a reward function would get.
                           type: string
                           pattern: ^https?://[^\s/]\S*$
                           maxLength: 4096
@@ -1384,69 +1384,69 @@ spec:
                           pattern: ^[A-Z_][A-Z0-9_]*$
                           maxLength: 253
                         batchSize:
-                          description: 'For a url: responses in one request. Default: 16.'
+                          description: 'For a url: the number of responses in one request. Default: 16.'
                           type: integer
                           minimum: 1
                         concurrency:
-                          description: 'For a url: requests that each rank has open at once. Default: 8.'
+                          description: 'For a url: the number of requests that each rank may have in flight. Default: 8.'
                           type: integer
                           minimum: 1
                           maximum: 256
                         retries:
-                          description: 'For a url: how often a request is repeated after a timeout, a lost connection, or status 408, 429 or 5xx. Default: 4.'
+                          description: 'For a url: the number of retries after a timeout, a lost connection, or HTTP status 408, 429 or 5xx. Default: 4.'
                           type: integer
                           minimum: 0
                           maximum: 20
                         timeoutSeconds:
-                          description: 'How long one request or call may take. Unset: 60 for a url, else nine tenths of stallTimeoutSeconds.'
+                          description: 'The time limit of one request or function call. Unset: 60 for a url, else 90% of stallTimeoutSeconds.'
                           type: number
                           minimum: 0
                           exclusiveMinimum: true
                   minWinRate:
-                    description: 'A gate: below this win rate, the job fails and nothing is exported.'
+                    description: If the final model's win rate is below this, the job fails as GateFailed and nothing is exported. Changing the threshold never retrains.
                     type: number
                     minimum: 0
                     maximum: 1
               compute:
-                description: Where and how the phases run.
+                description: The nodes, GPUs and memory settings of the training phases and evaluate. A phase can override them.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   nodes:
-                    description: 'Pods in the gang, each on its own node. Default: 1.'
+                    description: 'The number of pods that train together, each on its own node. Default: 1.'
                     type: integer
                     minimum: 1
                     maximum: 1000
                   gpusPerNode:
-                    description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                    description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                     type: integer
                     minimum: 0
                     maximum: 64
                   processesPerNode:
-                    description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                    description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                     type: integer
                     minimum: 1
                     maximum: 64
                   nodePool:
-                    description: The node pool to run on, matched against the node label named in the chart's values.
+                    description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                     type: string
                     minLength: 1
                     maxLength: 63
                   resources:
-                    description: Requests and limits of the trainer container, other than GPUs.
+                    description: The resource requests and limits of the trainer container, other than GPUs.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       requests:
-                        description: Resources to reserve for each pod, such as cpu and memory.
+                        description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       limits:
-                        description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                        description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   precision:
-                    description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                    description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                     type: string
                     enum:
                     - auto
@@ -1454,12 +1454,12 @@ spec:
                     - fp16
                     - fp32
                   zeroStage:
-                    description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                    description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                     type: integer
                     minimum: 0
                     maximum: 3
                   offload:
-                    description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                    description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                     type: array
                     maxItems: 3
                     items:
@@ -1469,27 +1469,27 @@ spec:
                       - parameters
                       - frozen
                   gradientCheckpointing:
-                    description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                    description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                     type: boolean
                   microBatchTokens:
-                    description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                    description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                     type: integer
                     minimum: 1
                   deepspeed:
-                    description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                    description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   queue:
-                    description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                    description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                     type: string
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     maxLength: 63
                   podTemplate:
-                    description: Merged over the generated pod template, lists by name. The container is called trainer.
+                    description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
               image:
-                description: "The trainer image. Unset: the chart's trainer image when the job started."
+                description: "The trainer's container image. Unset: the Helm chart's trainer image at the time the job started."
                 type: string
                 minLength: 1
               serviceAccountName:
@@ -1506,14 +1506,14 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   properties:
                     name:
-                      description: The variable's name.
+                      description: The name of the environment variable.
                       type: string
                       minLength: 1
                     value:
-                      description: Its value.
+                      description: The value of the variable. $(NAME) stands for the value of an earlier entry.
                       type: string
                     valueFrom:
-                      description: Where its value comes from, as in a pod spec.
+                      description: The source of the value, such as a secretKeyRef, written as in a pod spec.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
               envFrom:
@@ -1524,35 +1524,35 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   properties:
                     secretRef:
-                      description: A Secret whose keys become variables.
+                      description: A Secret whose keys become environment variables.
                       type: object
                       required:
                       - name
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         name:
-                          description: The object's name, in the job's namespace.
+                          description: The name of the Secret or ConfigMap, in the job's namespace.
                           type: string
                           minLength: 1
                         optional:
-                          description: Whether pods may start without it.
+                          description: Whether pods may start if the Secret or ConfigMap does not exist.
                           type: boolean
                     configMapRef:
-                      description: A ConfigMap whose keys become variables.
+                      description: A ConfigMap whose keys become environment variables.
                       type: object
                       required:
                       - name
                       x-kubernetes-preserve-unknown-fields: true
                       properties:
                         name:
-                          description: The object's name, in the job's namespace.
+                          description: The name of the Secret or ConfigMap, in the job's namespace.
                           type: string
                           minLength: 1
                         optional:
-                          description: Whether pods may start without it.
+                          description: Whether pods may start if the Secret or ConfigMap does not exist.
                           type: boolean
                     prefix:
-                      description: Put before each variable's name.
+                      description: Text to put in front of each variable's name.
                       type: string
               storage:
                 description: The volume that holds inputs and results. Required on a cluster.
@@ -1560,114 +1560,114 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   claimName:
-                    description: 'A PersistentVolumeClaim, mounted at /workspace. Several nodes need ReadWriteMany. Unset: <name>-runs.'
+                    description: "The PersistentVolumeClaim to mount at /workspace. Training on several nodes needs ReadWriteMany. Unset: the job's name followed by -runs."
                     type: string
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     maxLength: 253
                   size:
-                    description: Such as 500Gi. The operator creates the claim if it is missing, and never deletes it.
+                    description: The size of the claim, such as 500Gi. If this is set, the operator creates the claim when it is missing. The operator never deletes a claim.
                     type: string
                     pattern: ^[1-9][0-9]{0,8}([.][0-9]{1,3})?[MGTP]i?$
                   storageClassName:
-                    description: "The class of a claim that is created. Unset: the cluster's default."
+                    description: "The StorageClass of a claim that the operator creates. Unset: the cluster's default."
                     type: string
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     maxLength: 253
                   accessMode:
-                    description: 'The mode of a claim that is created. Unset: ReadWriteMany if any phase has several nodes.'
+                    description: 'The access mode of a claim that the operator creates. Unset: ReadWriteMany if any phase runs on several nodes.'
                     type: string
                     enum:
                     - ReadWriteMany
                     - ReadWriteOnce
               checkpoint:
-                description: When a phase saves what it needs to resume.
+                description: When a training phase saves a checkpoint to resume from.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   everySteps:
-                    description: Save a checkpoint after this many steps, besides everyMinutes.
+                    description: The number of steps between checkpoints. everyMinutes applies as well.
                     type: integer
                     minimum: 1
                   everyMinutes:
-                    description: 'Save a checkpoint once this long has passed without one. Default: 15.'
+                    description: 'Save a checkpoint when this many minutes have passed since the last one. Default: 15.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
                   keep:
-                    description: "How many of a phase's newest checkpoints to keep. All go once the phase has succeeded. Default: 2."
+                    description: "The number of a phase's newest checkpoints to keep. All are deleted once the phase has succeeded. Default: 2."
                     type: integer
                     minimum: 1
                   graceSeconds:
-                    description: 'How long the ranks may take to save a checkpoint when they are told to stop. Default: 300.'
+                    description: 'The time that the ranks get to save a checkpoint after a stop signal, such as an eviction or Ctrl-C. Default: 300.'
                     type: integer
                     minimum: 1
                     maximum: 86400
               tracking:
-                description: Where metrics go, besides the run folder and Prometheus.
+                description: Experiment trackers to send metrics to, in addition to the run folder and Prometheus.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   wandb:
-                    description: Log to Weights & Biases. It needs the wandb extra.
+                    description: Log metrics to Weights & Biases. This needs the wandb extra, which the trainer image has.
                     type: object
                     required:
                     - project
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       project:
-                        description: The project, in which each training phase is a run.
+                        description: The W&B project. Each training phase is one run in it.
                         type: string
                         pattern: ^[^/\\#?%:]+$
                         maxLength: 128
                       entity:
-                        description: 'The team or user that owns it. Unset: the default of WANDB_API_KEY.'
+                        description: 'The W&B team or user that owns the project. Unset: the default entity of WANDB_API_KEY.'
                         type: string
                         minLength: 1
               export:
-                description: Where the final model is copied, in one pod without GPUs.
+                description: The phase that copies the final model elsewhere, in one pod without GPUs. It runs if export.path is set.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   compute:
-                    description: Each field set here replaces that of spec.compute, for this phase.
+                    description: Compute settings for this phase only. Each field set here overrides the same field of spec.compute.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       nodes:
-                        description: 'Pods in the gang, each on its own node. Default: 1.'
+                        description: 'The number of pods that train together, each on its own node. Default: 1.'
                         type: integer
                         minimum: 1
                         maximum: 1000
                       gpusPerNode:
-                        description: 'GPUs for each pod. 0 trains on the CPU. Default: 0.'
+                        description: 'The number of GPUs for each pod. 0 trains on the CPU. Default: 0.'
                         type: integer
                         minimum: 0
                         maximum: 64
                       processesPerNode:
-                        description: 'Ranks in each pod. Unset: gpusPerNode, or 1.'
+                        description: 'The number of training processes (ranks) in each pod. Unset: gpusPerNode, or 1 without GPUs.'
                         type: integer
                         minimum: 1
                         maximum: 64
                       nodePool:
-                        description: The node pool to run on, matched against the node label named in the chart's values.
+                        description: 'The node pool to run on: a value of the node label that the Helm value nodePoolLabel names.'
                         type: string
                         minLength: 1
                         maxLength: 63
                       resources:
-                        description: Requests and limits of the trainer container, other than GPUs.
+                        description: The resource requests and limits of the trainer container, other than GPUs.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           requests:
-                            description: Resources to reserve for each pod, such as cpu and memory.
+                            description: 'The resources to reserve for each pod, such as {cpu: 4, memory: 16Gi}.'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           limits:
-                            description: Resources that each pod may not exceed, and devices such as RDMA adapters.
+                            description: The resource limits of each pod. Request devices such as RDMA adapters here, but GPUs with gpusPerNode.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       precision:
-                        description: 'The type of weights and activations. auto is bf16 where the hardware multiplies it natively, else fp32. Default: "auto".'
+                        description: 'The dtype of weights and activations. auto picks bf16 if the hardware supports it natively, else fp32. Default: "auto".'
                         type: string
                         enum:
                         - auto
@@ -1675,12 +1675,12 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2; or 3 when parameters are offloaded, or 2 is estimated not to fit the GPUs.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit the GPUs.'
                         type: integer
                         minimum: 0
                         maximum: 3
                       offload:
-                        description: 'What to keep in host memory: optimizer state, parameters (ZeRO-3), frozen reference and reward models.'
+                        description: 'The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained weights, which needs ZeRO-3. frozen: the reference and reward models.'
                         type: array
                         maxItems: 3
                         items:
@@ -1690,53 +1690,53 @@ spec:
                           - parameters
                           - frozen
                       gradientCheckpointing:
-                        description: 'Recompute each layer in the backward pass instead of keeping its activations. Default: false.'
+                        description: "Save memory by recomputing each layer's activations in the backward pass instead of storing them. Default: false."
                         type: boolean
                       microBatchTokens:
-                        description: 'Tokens in one forward pass on one rank. It sets activation memory, and does not change the result. Default: 8192.'
+                        description: 'The number of tokens in one forward pass on one rank. Gradients are accumulated over as many passes as the batch needs, so a lower value saves activation memory and does not change the result. Default: 8192.'
                         type: integer
                         minimum: 1
                       deepspeed:
-                        description: Merged over the generated DeepSpeed config. Optimiser, schedule, batch and precision keys are refused.
+                        description: DeepSpeed settings to merge over the generated config. Settings for the optimizer, the scheduler, batch sizes and precision are refused, because other fields control them.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       queue:
-                        description: A Kueue LocalQueue. The Jobs stay suspended until Kueue admits them, and preemption is a free interruption.
+                        description: The name of a Kueue LocalQueue. Each Job stays suspended until Kueue admits it. A preemption does not count against maxRestarts.
                         type: string
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         maxLength: 63
                       podTemplate:
-                        description: Merged over the generated pod template, lists by name. The container is called trainer.
+                        description: A partial pod template to merge over the generated one, for example to add tolerations. List items are matched by name, and the container is named trainer.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   path:
-                    description: A folder, s3://bucket/folder, gs://bucket/folder or hf://owner/name. {key} stands for the model's key.
+                    description: "Where to copy the final model: a folder, s3://bucket/folder, gs://bucket/folder or hf://owner/name. {key} is replaced by the model's cache key, so models/{key} gives each model its own folder."
                     type: string
                     minLength: 1
                     maxLength: 1024
               suspend:
-                description: 'On a cluster: checkpoint, free the nodes, and wait until this is false again. Default: false.'
+                description: 'On a cluster: set to true to save a checkpoint and free the nodes, and back to false to resume. Default: false.'
                 type: boolean
               maxRestarts:
-                description: 'How many crashes in a row with no new checkpoint a phase is restarted after. Evictions are free. Default: 3.'
+                description: 'The number of times in a row that a crashed phase is restarted. A new checkpoint resets the count, and evictions are not counted. Default: 3.'
                 type: integer
                 minimum: 0
               startTimeoutSeconds:
-                description: "On a cluster: how long a phase's pods may take to start, not counting time in a queue, before the job fails. Default: 1800."
+                description: "On a cluster: the job fails if a phase's pods take longer than this to start. Time in a Kueue queue does not count. Default: 1800."
                 type: integer
                 minimum: 1
                 maximum: 2147483647
               stallTimeoutSeconds:
-                description: 'How long a running gang may show no sign of progress before it ends as Hung. Default: 1800.'
+                description: 'A running phase ends as Hung if its ranks show no progress for this long. Default: 1800.'
                 type: integer
                 minimum: 1
                 maximum: 2592000
               ttlSecondsAfterFinished:
-                description: "On a cluster: remove a finished job's Jobs and pods after this long. The RLHFJob and its results stay."
+                description: 'On a cluster: delete the Kubernetes Jobs and pods this long after the RLHFJob has finished. The RLHFJob and its results are kept.'
                 type: integer
                 minimum: 0
                 maximum: 2147483647
-            description: What to train, on what, and where.
+            description: The model, data, phases and compute.
             x-kubernetes-validations:
             - rule: has(self.storage)
               message: 'spec.storage: is required on a cluster; add `storage: {claimName: NAME}` or `storage: {size: 100Gi}`'
@@ -1762,42 +1762,42 @@ spec:
                 description: The running phase's name, or Pending, Suspended, Succeeded or Failed.
                 type: string
               reason:
-                description: "The same as message, in one word: Running, Queued, ImagePull, QuotaExceeded, or a failure's outcome."
+                description: A one-word form of message, such as Running, Queued, ImagePull or QuotaExceeded, or a failure's outcome.
                 type: string
               message:
-                description: What is happening, what the job waits for, or why it failed.
+                description: What the job is doing, what it is waiting for, or why it failed.
                 type: string
               step:
-                description: The latest phase's steps, as done/total.
+                description: The progress of the latest phase in steps, such as 30/100.
                 type: string
               reward:
                 description: PPO's latest mean reward, rounded for display.
                 type: string
               pinnedImage:
-                description: The chart's trainer image when the job was accepted. It is used while spec.image is unset.
+                description: The Helm chart's trainer image at the time the job was accepted. It is used while spec.image is unset.
                 type: string
               pinnedDefaults:
-                description: The chart's jobDefaults when the job was accepted. They fill in what the spec leaves unset.
+                description: The Helm value jobDefaults at the time the job was accepted. It fills in fields that the spec leaves unset.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               imagePullSecrets:
-                description: The chart's pull secrets, which `rlhf cp` needs for a pod of its own.
+                description: The Helm chart's image pull secrets. `rlhf cp` needs them for the pod that it starts.
                 type: array
                 items:
                   type: string
               claimName:
-                description: The claim that holds the results of the phases listed here.
+                description: The PersistentVolumeClaim that holds the results of the phases listed here.
                 type: string
               claimUid:
-                description: That claim's UID, by which a new claim of the same name is told apart.
+                description: The UID of that claim, with which the operator notices that the claim was deleted and created again.
                 type: string
               digests:
-                description: 'From prepare: a digest of each input. The keys of the later phases are made from them.'
+                description: The content digest of each input, as prepare reported it. The later phases' cache keys are computed from them.
                 type: object
                 additionalProperties:
                   type: string
               phases:
-                description: Each phase, in running order.
+                description: The status of each phase, in running order.
                 type: array
                 items:
                   type: object
@@ -1805,7 +1805,7 @@ spec:
                   - name
                   properties:
                     name:
-                      description: The phase.
+                      description: The name of the phase.
                       type: string
                       enum:
                       - prepare
@@ -1816,7 +1816,7 @@ spec:
                       - evaluate
                       - export
                     state:
-                      description: 'How far it is. Skipped: it was started once, and has since been taken out of spec.phases.'
+                      description: The state of the phase. Skipped means that the phase was started, and was later removed from spec.phases.
                       type: string
                       enum:
                       - Pending
@@ -1829,36 +1829,36 @@ spec:
                       - Failed
                       - Skipped
                     key:
-                      description: A hash of all that decides what the phase learns. Unset until prepare has succeeded.
+                      description: "The cache key: a hash of all settings and inputs that decide the phase's result. Unset until prepare has succeeded."
                       type: string
                     shape:
-                      description: A hash of where and how the latest attempt runs. When it changes, the gang restarts under the same key.
+                      description: A hash of the settings for where and how the latest attempt runs. When it changes, the pods are restarted, and resume under the same cache key.
                       type: string
                     attempts:
-                      description: The number of the latest attempt, as in its Job's name. It never goes down.
+                      description: The number of the latest attempt, which is also in the name of its Job. It never decreases.
                       type: integer
                     crashes:
-                      description: Crashes in a row with no new checkpoint between them, counted against spec.maxRestarts.
+                      description: The number of crashes in a row with no new checkpoint between them. It is compared with spec.maxRestarts.
                       type: integer
                     interruptions:
-                      description: Attempts in a row that were interrupted soon after they started, with no new checkpoint.
+                      description: The number of attempts in a row that were interrupted soon after they started, with no new checkpoint.
                       type: integer
                     checkpointStep:
-                      description: The step of the newest checkpoint that an attempt has reported as it ended.
+                      description: The step of the newest checkpoint, as reported by the last attempt that ended.
                       type: integer
                     finishedKeys:
-                      description: The last few keys under which the phase succeeded on this claim. Going back to one needs no GPU.
+                      description: The last few cache keys under which the phase succeeded on this claim. Reverting the spec to one of them reuses the stored result, and needs no GPU.
                       type: array
                       items:
                         type: string
                     reuse:
-                      description: 'Taken: the latest attempt is one pod without GPUs that takes a finished result. Missing: it found none.'
+                      description: 'Taken: the latest attempt is one pod without GPUs that reuses a finished result instead of training. Missing: that pod found no such result.'
                       type: string
                       enum:
                       - Taken
                       - Missing
                     outcome:
-                      description: How the last attempt to end did so.
+                      description: The outcome of the last attempt that ended.
                       type: string
                       enum:
                       - Succeeded
@@ -1872,28 +1872,28 @@ spec:
                       - Hung
                       - StartTimeout
                     message:
-                      description: Why that attempt did not succeed.
+                      description: Why the last attempt that ended did not succeed.
                       type: string
                     step:
-                      description: Steps done.
+                      description: The number of completed steps.
                       type: integer
                     totalSteps:
-                      description: Steps in all, once the trainer has said.
+                      description: The total number of steps, once the trainer has reported it.
                       type: integer
                     metrics:
-                      description: The latest metrics while it trains, then the final ones.
+                      description: The latest metrics while the phase trains, and the final metrics afterwards.
                       type: object
                       additionalProperties:
                         type: number
                     output:
-                      description: The phase's folder, as pods see it.
+                      description: The path of the phase's folder inside the pods.
                       type: string
                     startedAt:
-                      description: When the first attempt under this key was started.
+                      description: When the first attempt with this cache key was started.
                       type: string
                       format: date-time
                     attemptStartedAt:
-                      description: When the latest attempt was started, or last admitted from its queue.
+                      description: When the latest attempt was started, or was last admitted by Kueue.
                       type: string
                       format: date-time
                     endedAt:
@@ -1901,7 +1901,7 @@ spec:
                       type: string
                       format: date-time
               conditions:
-                description: Reconciling while it starts; Ready while it runs, also with Suspended or Complete; or Stalled and Failed.
+                description: Reconciling is True while the job starts. Ready is True while it runs, and also together with Suspended or Complete. Stalled and Failed are True after a failure.
                 type: array
                 items:
                   type: object
@@ -1913,7 +1913,7 @@ spec:
                   - lastTransitionTime
                   properties:
                     type:
-                      description: What the condition is about.
+                      description: The type of the condition.
                       type: string
                       enum:
                       - Reconciling
@@ -1923,28 +1923,28 @@ spec:
                       - Stalled
                       - Failed
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       type: string
                       enum:
                       - 'True'
                       - 'False'
                     reason:
-                      description: The job's state in one word; for a failure, its outcome.
+                      description: The job's state in one word. For a failure this is the outcome, such as OutOfMemory.
                       type: string
                     message:
-                      description: The same for people, on the conditions that hold.
+                      description: A readable explanation. It is set on the conditions whose status is True.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The metadata.generation of the spec that this condition describes.
                       type: integer
                     lastTransitionTime:
-                      description: When status last changed between True and False.
+                      description: When the condition's status last changed between True and False.
                       type: string
                       format: date-time
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
-            description: How far the job is. Written by the operator.
+            description: The job's progress, as written by the operator.
             default:
               observedGeneration: -1
 {{- end }}

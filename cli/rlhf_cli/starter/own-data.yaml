@@ -1,6 +1,6 @@
 # A first, short run on your own data, sized for a laptop.
-#   rlhf inspect job.yaml   what is in the data, and the memory that each phase needs
-#   rlhf run job.yaml       after an edit, only the phases that it touches run again
+#   rlhf inspect job.yaml   shows statistics on the data, and the memory that each phase needs
+#   rlhf run job.yaml       trains; after an edit, only the affected phases run again
 apiVersion: rlhf.dev/v1alpha1
 kind: RLHFJob
 metadata:
@@ -12,21 +12,22 @@ spec:
   data:
     sources:
       - path: DATA
-    evalFraction: 0.1                # prompts held out for the verdict
-    maxPromptTokens: 96              # rlhf inspect says how much these two cut
+    evalFraction: 0.1                # the fraction of prompts held out for evaluation
+    maxPromptTokens: 96              # rlhf inspect shows how many rows these two limits truncate
     maxResponseTokens: 48
-    # distilgpt2 has no chat template. Remove this one for a model that has its own.
+    # distilgpt2 has no chat template. Remove this line for a model that has its own:
+    # a template set here is saved with the trained model, and replaces the model's own in the export.
     chatTemplate: "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}{% if add_generation_prompt %}assistant:\n{% endif %}"
 
   # The steps are few and the learning rates high, to finish in minutes on a CPU.
-  # With a GPU and a larger model, start from the defaults: put compute: {gpusPerNode: 1} in place of these three.
+  # With a GPU and a larger model, start from the defaults: replace these three sections with compute: {gpusPerNode: 1}.
   sft: {maxSteps: 20, batchSize: 8, learningRate: 2.0e-4}
   reward: {maxSteps: 20, batchSize: 8, learningRate: 1.0e-4}
   ppo:
-    advantage: rloo                  # compares four answers to each prompt, so it needs no critic
+    advantage: rloo                  # or grpo; both compare the answers to one prompt, and need no critic
     samplesPerPrompt: 4
     maxSteps: 10
-    batchSize: 16
+    batchSize: 16                    # responses per step: 4 prompts with 4 answers each
     learningRate: 4.0e-5
     kl: {coefficient: 0.05}
 

@@ -1,4 +1,4 @@
-# Syncs a folder that holds job.yaml, and whatever is to follow it in a later wave.
+# Syncs a folder that holds job.yaml, and any resources that follow the job in a later sync wave.
 apiVersion: argoproj.io/v1alpha1
 kind: Application
 metadata:

@@ -10,11 +10,12 @@ spec:
   targetNamespace: research
   prune: true
   interval: 5m
-  # Flux applies no new commit while it waits, so it waits briefly and often. It shows not ready until the job is done.
+  # Flux applies no new commit during a health check, so the timeout is short and the check is retried often.
+  # The Kustomization shows as not ready until the job has finished.
   timeout: 2m
   retryInterval: 1m
   wait: true
-  # Without these, Flux calls the job healthy as soon as it trains. They need Flux 2.5.
+  # Without these expressions, Flux calls the job healthy as soon as training starts. They need Flux 2.5.
   healthCheckExprs:
     - apiVersion: rlhf.dev/v1alpha1
       kind: RLHFJob
