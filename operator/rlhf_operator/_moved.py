@@ -1,5 +1,12 @@
-"""The released modules that have moved: each old path, and its new one. Both import as the same module."""
+"""Keeps released names working: the paths of modules that have moved, and dataclass fields that were renamed."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+Class = TypeVar("Class", bound=type)
+
+# Each old path, and its new path. Both import as the same module.
 MOVED_MODULES = {
     "cluster": "runtime.cluster",
     "complaints": "observe.warning_events",
@@ -24,3 +31,27 @@ MOVED_MODULES = {
     "watches": "runtime.watches",
     "workqueue": "runtime.workqueue",
 }
+
+
+def renamed_fields(**new_names: str) -> Callable[[Class], Class]:
+    """Lets callers use a dataclass field's released name as a keyword and an attribute: `@renamed_fields(old="new")`."""
+
+    def alias(new: str) -> property:
+        return property(lambda self: getattr(self, new), lambda self, value: setattr(self, new, value))
+
+    def decorate(cls: Any) -> Any:
+        initialise = cls.__init__
+
+        @wraps(initialise)
+        def accept_old_names(self: Any, *arguments: Any, **keywords: Any) -> None:
+            # The old name wins, because `dataclasses.replace(x, old=...)` also passes the current value of `new`.
+            renamed = {new: keywords.pop(old) for old, new in new_names.items() if old in keywords}
+            initialise(self, *arguments, **keywords | renamed)
+
+        accept_old_names.renamed_keywords = new_names  # type: ignore[attr-defined]
+        cls.__init__ = accept_old_names
+        for old, new in new_names.items():
+            setattr(cls, old, alias(new))
+        return cls
+
+    return decorate

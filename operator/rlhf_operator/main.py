@@ -53,10 +53,10 @@ async def _lead(
     election: Election, scope: Scope, cluster: Cluster, settings: OperatorSettings, telemetry: Telemetry
 ) -> bool:
     """False if the process was told to stop."""
-    queue, sightings, complaints = WorkQueue(), TerminatedPods(), WarningEvents()
+    queue, terminated_pods, warning_events = WorkQueue(), TerminatedPods(), WarningEvents()
     async with progress_session() as session:
         poller = ProgressPoller(session, settings.progress_seconds, on_change=queue.add)
-        reconciler = Reconciler(cluster, settings, sightings, complaints, poller, telemetry)
+        reconciler = Reconciler(cluster, settings, terminated_pods, warning_events, poller, telemetry)
         with telemetry.leading(queue.depth):
             go_on = await _first(
                 _and_go_on(election.hold()),
@@ -66,7 +66,7 @@ async def _lead(
                 *(queue.work(reconciler) for _ in range(WORKERS)),
                 # Last, because as it stops it waits for every task that is younger than itself. It handles signals.
                 kopf.operator(
-                    registry=kopf_registry(queue, sightings, complaints),
+                    registry=kopf_registry(queue, terminated_pods, warning_events),
                     settings=kopf_settings(),
                     clusterwide=not scope.namespaces,
                     namespaces=scope.namespaces,

@@ -13,15 +13,18 @@ from rlhf_api.pipeline import phase_order
 from rlhf_api.spec import API_VERSION, KIND, Job
 from rlhf_api.status import PhaseState, Status
 from rlhf_operator import names
+from rlhf_operator._moved import renamed_fields
 from rlhf_operator.manifests.objects import KEY_PLACEHOLDER, Launch, build_attempt
 from rlhf_operator.manifests.pod import claim_name
 from rlhf_operator.names import JobRef
 from rlhf_operator.observe.observed import Observed, Resource, has_service, observe_children, read_claim, read_resource
 from rlhf_operator.observe.terminated_pods import TerminatedPods
 from rlhf_operator.observe.warning_events import WarningEvents
-from rlhf_operator.plan.edits import shape
+from rlhf_operator.plan.actions import RECHECK_SOON, Plan
+from rlhf_operator.plan.attempts import latest_jobs
+from rlhf_operator.plan.edits import pod_spec_hash
 from rlhf_operator.plan.events import Event
-from rlhf_operator.plan.planner import RECHECK_SOON, Plan, latest_jobs, plan
+from rlhf_operator.plan.planner import plan
 from rlhf_operator.runtime.cluster import ApiError, Cluster, Object
 from rlhf_operator.runtime.progress import ProgressPoller
 from rlhf_operator.runtime.telemetry import Telemetry
@@ -32,15 +35,18 @@ MAX_EVENT_LENGTH = 1024
 logger = logging.getLogger(__name__)
 
 
+@renamed_fields(sightings="terminated_pods", complaints="warning_events")
 @dataclass
 class Reconciler:
     cluster: Cluster
     settings: OperatorSettings
-    sightings: TerminatedPods
-    complaints: WarningEvents
+    terminated_pods: TerminatedPods
+    warning_events: WarningEvents
     poller: ProgressPoller
     telemetry: Telemetry
     _create_errors: dict[JobRef, str] = field(default_factory=dict)
+    # For each job, the kind and name of the object whose creation was answered with a 409 in the last reconcile.
+    _conflicts: dict[JobRef, tuple[str, str]] = field(default_factory=dict, init=False)
 
     async def __call__(self, ref: JobRef) -> float | None:
         with self.telemetry.passes.time(), self.telemetry.errors.count_exceptions():
@@ -66,14 +72,14 @@ class Reconciler:
             for event in decided.events:
                 await self._emit(ref, resource.uid, event)
         self.telemetry.show(ref, decided.status)
-        self.sightings.keep_only(ref, latest_jobs(ref.name, decided.status))
+        self.terminated_pods.keep_only(ref, latest_jobs(ref.name, decided.status))
         self.poller.follow(ref, decided.ask_progress_of)
         known_error = self._create_errors.get(ref)
         await self._apply(ref, decided)
         if ref in self._create_errors:
             # The next pass shows it in the status. Nothing tells when its cause is gone.
             return RECHECK_SOON.total_seconds() if known_error else 0
-        if known_error:
+        if known_error or ref in self._conflicts:
             return 0
         if decided.look_again_at is None:
             return None
@@ -85,14 +91,14 @@ class Reconciler:
         pods, services = await asyncio.gather(
             self.cluster.children("Pod", ref, fresh=fresh), self.cluster.children("Service", ref, fresh=fresh)
         )
-        children = observe_children(uid, jobs, pods, self.sightings.of(ref))
+        children = observe_children(uid, jobs, pods, self.terminated_pods.of(ref))
         return replace(
             observed,
             gangs=children.gangs,
-            strangers=children.strangers,
+            orphaned_pods=children.orphaned_pods,
             taken_names=children.taken_names,
             has_service=has_service(ref.name, services),
-            warnings=self.complaints.about([*jobs, *pods]),
+            warnings=self.warning_events.about([*jobs, *pods]),
         )
 
     async def _observe_surroundings(self, ref: JobRef, resource: Resource) -> Observed:
@@ -105,7 +111,7 @@ class Reconciler:
             observed = replace(observed, sources=await self._sources(ref.namespace, resource))
         # A spec that was seen before, and is not invalid, has passed this already.
         if resource.status.observed_generation != resource.generation or resource.status.reason == Outcome.INVALID_SPEC:
-            observed = replace(observed, refusal=await self._rehearse(resource.job))
+            observed = replace(observed, refusal=await self._dry_run(resource.job))
         return observed
 
     async def _sources(self, namespace: str, resource: Resource) -> tuple[Resource, ...]:
@@ -118,9 +124,9 @@ class Reconciler:
             chain.append(read_resource(stored, self.settings))
         return tuple(chain[1:])
 
-    async def _rehearse(self, job: Job) -> str:
+    async def _dry_run(self, job: Job) -> str:
         """Dry-runs each kind of Job, so that a slip in PPO's podTemplate shows now and not after SFT."""
-        for phase in {shape(job, phase): phase for phase in phase_order(job.spec)}.values():
+        for phase in {pod_spec_hash(job, phase): phase for phase in phase_order(job.spec)}.values():
             manifest = build_attempt(job, Launch(phase, KEY_PLACEHOLDER), self.settings)
             try:
                 await self.cluster.create(manifest, dry_run=True)
@@ -136,12 +142,19 @@ class Reconciler:
         for name in decided.delete_jobs:
             await self.cluster.delete_job(ref.namespace, name)
         self._create_errors.pop(ref, None)
+        last_conflict = self._conflicts.pop(ref, None)
         for manifest in decided.create:
             try:
                 await self.cluster.create(manifest)
             except (ApiError, TimeoutError) as error:
-                # If the object is there after all, and ours, the next pass finds that.
-                self._create_errors[ref] = str(error) or "no answer in time, perhaps from an admission webhook"
+                if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
+                    # A 409 is usually a harmless race, and the next reconcile finds the object. If the same object
+                    # conflicts again, then something that is not this job's has its name, and the user must be told.
+                    self._conflicts[ref] = (manifest["kind"], manifest["metadata"]["name"])
+                    if self._conflicts[ref] != last_conflict:
+                        return
+                # If a request that timed out did create the object, the next reconcile finds it and clears the error.
+                self._create_errors[ref] = str(error) or "the request timed out, perhaps in an admission webhook"
                 return
 
     async def _emit(self, ref: JobRef, uid: str, event: Event) -> None:
@@ -169,8 +182,9 @@ class Reconciler:
 
     def _forget(self, ref: JobRef) -> None:
         self.telemetry.forget(ref)
-        self.sightings.keep_only(ref, ())
+        self.terminated_pods.keep_only(ref, ())
         self.poller.follow(ref, None)
+        self._conflicts.pop(ref, None)
         self._create_errors.pop(ref, None)
 
 

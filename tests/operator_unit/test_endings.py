@@ -13,8 +13,8 @@ CRASH, STOP, SUCCESS = report("Crashed", message="boom"), report("Interrupted"),
 BAD_INIT = [{"name": "fetch", "state": {"terminated": {"exitCode": 7, "finishedAt": NOW.isoformat()}}}]
 
 
-def ending(pods, condition="Failed", reason="", now=NOW, sighted=()):
-    gangs = observe_children(UID, [indexed_job(condition=condition, reason=reason)], pods, sighted).gangs
+def ending(pods, condition="Failed", reason="", now=NOW, terminated=()):
+    gangs = observe_children(UID, [indexed_job(condition=condition, reason=reason)], pods, terminated).gangs
     return find_ending(gangs["demo-sft-1"], "key", was_running=True, now=now)
 
 
@@ -158,16 +158,39 @@ def test_metrics_that_json_cannot_hold_do_not_cost_the_outcome():
         pytest.param([pod(1, conditions=EVICTED), ended(1, 143)], False, "Interrupted", id="an eviction is kept"),
     ],
 )
-def test_sightings_speak_for_a_pod_that_is_gone(events, in_order, outcome):
-    sightings = TerminatedPods()
+def test_a_remembered_pod_explains_an_ending_after_it_is_gone(events, in_order, outcome):
+    remembered = TerminatedPods()
     for event in events:
-        sightings.note(REF, read_pod(event), in_order=in_order)
-    assert ending([ended(0, 1, CRASH)], sighted=sightings.of(REF)).outcome == outcome
-    sightings.keep_only(REF, {"demo-sft-2"})
-    assert sightings.of(REF) == []
+        remembered.note(REF, read_pod(event), in_order=in_order)
+    assert ending([ended(0, 1, CRASH)], terminated=remembered.of(REF)).outcome == outcome
+    remembered.keep_only(REF, {"demo-sft-2"})
+    assert remembered.of(REF) == []
+
+
+EVICTED_FOR_MEMORY = pod(phase="Failed", reason="Evicted", message="The node was low on resource: memory.")
+
+
+@pytest.mark.parametrize("still_listed", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second", "outcome"),
+    [
+        pytest.param(ended(0, 0, SUCCESS), ended(0, 137, why="ContainerStatusUnknown"), "Succeeded", id="exit erased"),
+        pytest.param(ended(0, 0, SUCCESS), pod(phase="Failed"), "Succeeded", id="failed for no reason afterwards"),
+        pytest.param(pod(phase="Failed"), ended(0, 3, report("Diverged")), "Diverged", id="the report arrives late"),
+        pytest.param(ended(0, 143, STOP), EVICTED_FOR_MEMORY, "OutOfMemory", id="the pod's reason arrives late"),
+        pytest.param(EVICTED_FOR_MEMORY, ended(0, 143, STOP), "OutOfMemory", id="the states arrive out of order"),
+    ],
+)
+def test_two_states_of_a_pod_give_the_same_ending_whether_or_not_it_is_still_listed(
+    first, second, outcome, still_listed
+):
+    remembered = TerminatedPods()
+    for state in (first, second):
+        remembered.note(REF, read_pod(state), in_order=True)
+    assert ending([second] if still_listed else [], terminated=remembered.of(REF)).outcome == outcome
 
 
 def test_children_are_matched_by_uid_not_by_name():
     observed = observe_children(UID, [indexed_job(owner="earlier")], [pod(owner="earlier")], [])
     assert not observed.gangs
-    assert [stranger.name for stranger in observed.strangers] == ["demo-sft-1-0"]
+    assert [orphan.name for orphan in observed.orphaned_pods] == ["demo-sft-1-0"]

@@ -2,11 +2,9 @@
 
 import pytest
 
-from objects import at, ended, pod, report
+from objects import at, ended, report
 from rlhf_operator.observe.observed import Claim
-from world import World, finished, in_sft
-
-UNSCHEDULABLE = [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU"}]
+from world import World, finished, half_started, in_sft
 
 
 def test_a_job_is_suspended_once_its_pods_have_saved_and_resumes_under_the_same_key():
@@ -36,12 +34,6 @@ def test_a_suspended_job_starts_nothing(reach, phase):
     world = reach()
     created = list(world.created)
     assert (world.edit(suspend=True).wait(999).status.phase, world.created) == (phase, created)
-
-
-def half_started():
-    world = World(compute={"nodes": 2}, startTimeoutSeconds=30).look().end("prepare")
-    world.pods["demo-sft-1"] = [pod(0), pod(1, phase="Pending", containerStatuses=[], conditions=UNSCHEDULABLE)]
-    return world
 
 
 def test_a_gang_that_does_not_start_in_time_fails_and_frees_its_nodes():

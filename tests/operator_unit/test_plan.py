@@ -18,6 +18,24 @@ def test_phases_run_in_order_to_success():
 
 
 @pytest.mark.parametrize(
+    ("phases", "result"),
+    [
+        (["sft", "dpo", "reward"], "dpo"),
+        (["sft", "reward"], "sft"),
+        (["dpo", "reward"], "dpo"),
+        (["sft", "dpo", "reward", "ppo"], "ppo"),
+        (["reward"], "reward"),
+    ],
+    ids=str,
+)
+def test_the_status_names_the_last_policy_as_the_result_and_the_reward_model_only_if_there_is_none(phases, result):
+    world = World(phases=phases).look().end("prepare")
+    for phase in phases:
+        world.end(phase)
+    assert world.status.message == f"The model is in /workspace/runs/demo/{result}-{world.entry(result).key}/model"
+
+
+@pytest.mark.parametrize(
     ("reach", "phase", "holding"),
     [
         (lambda: World().look(), "Pending", {"Reconciling"}),

@@ -12,9 +12,12 @@ from rlhf_operator.runtime.progress import MAX_BYTES, fetch_progress
 GOOD = {"phase": "ppo", "key": "k", "step": 2, "totalSteps": 9, "metrics": {"reward": 0.5}}
 
 
-def fetch(body, delay=0, status=200):
+def fetch(body, slow=False, status=200):
+    gave_up = asyncio.Event()
+
     async def progress(_):
-        await asyncio.sleep(delay)
+        if slow:
+            await gave_up.wait()
         return web.Response(text=body, status=status, headers={"Location": "/elsewhere"})
 
     async def elsewhere(_):
@@ -24,7 +27,9 @@ def fetch(body, delay=0, status=200):
         application = web.Application()
         application.add_routes([web.get("/progress", progress), web.get("/elsewhere", elsewhere)])
         async with Server(application) as server, aiohttp.ClientSession() as session:
-            return await fetch_progress(session, server.host, server.port, timeout=0.1 if delay else 10)
+            found = await fetch_progress(session, server.host, server.port, timeout=0.05 if slow else 120)
+            gave_up.set()
+            return found
 
     return asyncio.run(main())
 
@@ -38,7 +43,7 @@ def test_progress_is_read_without_what_json_cannot_store():
     "answer",
     [
         pytest.param({"body": json.dumps(GOOD) + " " * MAX_BYTES}, id="huge"),
-        pytest.param({"body": json.dumps(GOOD), "delay": 0.5}, id="slow"),
+        pytest.param({"body": json.dumps(GOOD), "slow": True}, id="slow"),
         pytest.param({"body": json.dumps(GOOD), "status": 500}, id="an error"),
         pytest.param({"body": "", "status": 302}, id="a redirect"),
         pytest.param({"body": "[" * 60000}, id="deeply nested"),

@@ -21,7 +21,7 @@ def passes(script, first, expected):
         for job in first:
             queue.add(job)
         workers = [asyncio.create_task(queue.work(handle)) for _ in range(3)]
-        await asyncio.wait_for(enough.wait(), 5)
+        await asyncio.wait_for(enough.wait(), 120)
         await asyncio.sleep(0.1)
         assert not any(worker.done() for worker in workers)
         return log

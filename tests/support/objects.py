@@ -7,7 +7,7 @@ from rlhf_api.manifest import parse_job
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 UID = "uid-of-job"
-DIGESTS = {"model": "m", "data.sft": "s", "data.reward": "r", "data.ppo": "p"}
+DIGESTS = {"model": "m", "data.sft": "s", "data.dpo": "d", "data.reward": "r", "data.ppo": "p"}
 
 
 def at(seconds):

@@ -8,6 +8,8 @@ from rlhf_operator.observe.observed import Claim, observe_children, read_resourc
 from rlhf_operator.plan.planner import plan
 from rlhf_operator.settings import OperatorSettings
 
+UNSCHEDULABLE = [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU"}]
+
 
 class World:
     """Carries a plan's status and Jobs to the next pass, as the API server would, on a clock of its own."""
@@ -76,6 +78,12 @@ class World:
 
 def in_sft(**fields):
     return World(**fields).look().end("prepare").run("sft")
+
+
+def half_started():
+    world = World(compute={"nodes": 2}, startTimeoutSeconds=30).look().end("prepare")
+    world.pods["demo-sft-1"] = [pod(0), pod(1, phase="Pending", containerStatuses=[], conditions=UNSCHEDULABLE)]
+    return world
 
 
 def finished():

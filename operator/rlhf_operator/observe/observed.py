@@ -11,12 +11,15 @@ from rlhf_api.manifest import parse_job
 from rlhf_api.metrics import Progress
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.redaction import Redactor
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.spec import Job
 from rlhf_api.status import Status
 from rlhf_operator import names
+from rlhf_operator._moved import renamed_fields
 from rlhf_operator.defaults import literal_variables, with_defaults
 from rlhf_operator.manifests.objects import render_objects
-from rlhf_operator.observe.pod_state import PodState, Symptom, read_pod
+from rlhf_operator.observe.controls import Controls
+from rlhf_operator.observe.pod_state import PodState, Symptom, merge_pod_states, read_pod
 from rlhf_operator.settings import OperatorSettings
 
 Object = Mapping[str, Any]
@@ -32,7 +35,12 @@ class Resource:
     status: Status
     redact: Redactor
     job: Job | None = None  # with the chart's defaults filled in; None if the spec is invalid
-    problem: str = ""
+    problem: str = ""  # why the spec is invalid
+    controls_of_invalid_spec: Controls = field(default_factory=Controls.read_leniently)
+
+    @property
+    def controls(self) -> Controls:
+        return Controls.of(self.job.spec) if self.job else self.controls_of_invalid_spec
 
     @property
     def reuse_from(self) -> str | None:
@@ -63,10 +71,11 @@ class Claim:
     uid: str | None = None
 
 
+@renamed_fields(strangers="orphaned_pods")
 @dataclass(frozen=True)
 class Observed:
     gangs: Mapping[str, Gang] = field(default_factory=dict)  # by Job name
-    strangers: tuple[PodState, ...] = ()  # pods of a deleted RLHFJob of the same name, which write to the same folder
+    orphaned_pods: tuple[PodState, ...] = ()  # of a deleted RLHFJob of the same name; they write to the same folder
     taken_names: frozenset[str] = frozenset()  # of Jobs, whoever owns them
     has_service: bool = False
     claim: Claim | None = None  # None if it does not exist
@@ -91,7 +100,8 @@ def read_resource(stored: Object, settings: OperatorSettings) -> Resource:
         job = parse_job(with_defaults(stored, defaults))
         render_objects(job, settings)
     except InvalidSpec as error:
-        return replace(resource, problem=str(error))
+        controls = Controls.read_leniently(stored.get("spec"), defaults)
+        return replace(resource, problem=str(error), controls_of_invalid_spec=controls)
     return replace(resource, job=job)
 
 
@@ -101,14 +111,16 @@ def read_claim(claim: Object) -> Claim:
     return Claim(tuple(spec["accessModes"]), size, spec.get("storageClassName"), claim["metadata"]["uid"])
 
 
-def observe_children(uid: str, jobs: Iterable[Object], pods: Iterable[Object], sighted: Iterable[PodState]) -> Observed:
+@renamed_keywords(sighted="terminated")
+def observe_children(
+    uid: str, jobs: Iterable[Object], pods: Iterable[Object], terminated: Iterable[PodState]
+) -> Observed:
     jobs, present = list(jobs), [read_pod(pod) for pod in pods]
     gangs = {job["metadata"]["name"]: _read_job(job) for job in jobs if _owned_by(job, uid)}
-    noted = {pod.uid: pod for pod in sighted if pod.owner_uid == uid}
+    noted = {pod.uid: pod for pod in terminated if pod.owner_uid == uid}
     for pod in sorted((pod for pod in present if pod.owner_uid == uid), key=lambda pod: pod.rank):
         if earlier := noted.pop(pod.uid, None):
-            pod = replace(pod, exit=pod.exit or earlier.exit, disruption=pod.disruption or earlier.disruption)
-            pod = replace(pod, deleted_at=earlier.deleted_at or pod.deleted_at)
+            pod = merge_pod_states(earlier, pod)
         gang = gangs.get(pod.job_name, Gang())
         gangs[pod.job_name] = replace(gang, pods=(*gang.pods, pod))
     for pod in noted.values():
@@ -116,7 +128,7 @@ def observe_children(uid: str, jobs: Iterable[Object], pods: Iterable[Object], s
         gangs[pod.job_name] = replace(gang, vanished=(*gang.vanished, pod))
     return Observed(
         gangs=gangs,
-        strangers=tuple(pod for pod in present if pod.owner_uid != uid),
+        orphaned_pods=tuple(pod for pod in present if pod.owner_uid != uid),
         taken_names=frozenset(job["metadata"]["name"] for job in jobs) | {pod.job_name for pod in present},
     )
 

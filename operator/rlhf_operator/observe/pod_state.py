@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ MAX_DIGESTS = 128
 # The kubelet turned the pod away, or shut down under it. Older ones set no DisruptionTarget for these.
 _NODE_REASONS = ("OutOf", "NodeAffinity", "NodeShutdown", "Terminated", "UnexpectedAdmissionError")
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_NO_REASON = "Kubernetes gave no reason"
 
 
 class Symptom(NamedTuple):
@@ -92,6 +93,28 @@ def read_pod(pod: Mapping[str, Any]) -> PodState:
     )
 
 
+def merge_pod_states(earlier: PodState, later: PodState) -> PodState:
+    """Returns `later`, with the causes of the pod's end that Kubernetes has dropped or overwritten since `earlier`.
+
+    The first disruption is kept, because any later one follows from it. So is the first deletion time: the kubelet
+    finishes a deletion with a delete request of its own, which moves the time. Of two exits the more informative is
+    kept, and the first if they tie, because the kubelet may replace a container's exit with ContainerStatusUnknown.
+    """
+    return replace(
+        later,
+        exit=max(filter(None, (earlier.exit, later.exit)), key=_informativeness, default=None),
+        disruption=earlier.disruption or later.disruption,
+        deleted_at=earlier.deleted_at or later.deleted_at,
+    )
+
+
+def _informativeness(exit: Exit) -> int:
+    """Ranks the pod's own reason, such as an eviction for memory, above the container's exit code that it caused."""
+    if exit.code is not None:
+        return 1
+    return 0 if exit.reason == _NO_REASON else 2
+
+
 def storable_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
     """JSON has no NaN, and a pod must not be able to fill the status."""
     named = [(name, value) for name, value in metrics.items() if len(name) <= 128 and name.isprintable()]
@@ -111,7 +134,7 @@ def _exit(status: Mapping[str, Any], trainer: Mapping[str, Any], created: dateti
             if (state := init.get("state", {}).get("terminated")) and state["exitCode"]:
                 container, ended = init["name"], state
     if not ended:
-        return Exit(at=created, reason="it gave no reason") if status.get("phase") == "Failed" else None
+        return Exit(at=created, reason=_NO_REASON) if status.get("phase") == "Failed" else None
     # Where the container never started, the message is the runtime's own.
     reason = ended.get("message", "") if ended.get("reason") == "StartError" else ended.get("reason", "")
     return Exit(

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from rlhf_operator.names import JobRef
-from rlhf_operator.observe.pod_state import PodState
+from rlhf_operator.observe.pod_state import PodState, merge_pod_states
 
 
 class TerminatedPods:
@@ -17,9 +17,7 @@ class TerminatedPods:
             return
         noted = self._pods.setdefault(job, {})
         if earlier := noted.get(pod.uid):
-            pod = replace(pod, exit=earlier.exit or pod.exit, disruption=earlier.disruption or pod.disruption)
-            # The kubelet ends a deletion with one of its own, which moves the time.
-            pod = replace(pod, deleted_at=earlier.deleted_at or pod.deleted_at)
+            pod = merge_pod_states(earlier, pod)
         elif in_order and pod.delete_by and not pod.disruption and not pod.exit:
             # `kubectl delete pod` leaves no mark. Only the order tells it from the Job stopping a failed pod's peers.
             gang = [other for other in noted.values() if other.job_name == pod.job_name]

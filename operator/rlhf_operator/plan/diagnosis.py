@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.spec import runs_as_gang
 from rlhf_api.status import Status
 from rlhf_operator.observe.observed import Gang, Observed
@@ -72,9 +73,9 @@ _NOISE = re.compile(
     re.DOTALL,
 )
 # Their words hold ids and times, or take turns, for as long as the cause lasts.
-_RESTLESS = (Cause.IMAGE_PULL, Cause.MOUNT_FAILED, Cause.NODE_TROUBLE, Cause.REFUSED)
+_CHANGING_TEXT = (Cause.IMAGE_PULL, Cause.MOUNT_FAILED, Cause.NODE_TROUBLE, Cause.REFUSED)
 # Their words hold counts of nodes and of use, which other people's work changes.
-_COUNTING = (Cause.UNSCHEDULABLE, Cause.QUOTA_EXCEEDED)
+_CHANGING_COUNTS = (Cause.UNSCHEDULABLE, Cause.QUOTA_EXCEEDED)
 
 
 def diagnose(phase: str, gang: Gang, observed: Observed) -> PendingReason | None:
@@ -83,19 +84,20 @@ def diagnose(phase: str, gang: Gang, observed: Observed) -> PendingReason | None
         return None
     cause = min((cause for cause, _ in found), key=list(Cause).index)
     details = sorted({detail for other, detail in found if other is cause})
-    detail = "; ".join(details[:1] if cause in (*_RESTLESS, *_COUNTING) else details)
+    detail = "; ".join(details[:1] if cause in (*_CHANGING_TEXT, *_CHANGING_COUNTS) else details)
     advice = _ADVICE[cause].format(compute="compute" if runs_as_gang(phase) else f"{phase}.compute")
     return PendingReason(cause, f"{phase} is held up: {advice}. Kubernetes says: {detail[:MAX_DETAIL_LENGTH]}")
 
 
-def steadied(hold_up: PendingReason, before: Status) -> PendingReason:
+@renamed_keywords(hold_up="reason")
+def debounced(reason: PendingReason, before: Status) -> PendingReason:
     """Keeps the words that the status has while they mean the same, so that a waiting job is not written to."""
-    if before.reason != hold_up.cause:
-        return hold_up
-    only_counts_differ = re.sub(r"\d+", "", before.message) == re.sub(r"\d+", "", hold_up.message)
-    if hold_up.cause in _RESTLESS or (hold_up.cause in _COUNTING and only_counts_differ):
-        return PendingReason(hold_up.cause, before.message)
-    return hold_up
+    if before.reason != reason.cause:
+        return reason
+    only_counts_differ = re.sub(r"\d+", "", before.message) == re.sub(r"\d+", "", reason.message)
+    if reason.cause in _CHANGING_TEXT or (reason.cause in _CHANGING_COUNTS and only_counts_differ):
+        return PendingReason(reason.cause, before.message)
+    return reason
 
 
 def _cause(symptom: Symptom) -> Cause:
@@ -118,3 +120,4 @@ def _symptoms(gang: Gang, observed: Observed) -> Iterator[Symptom]:
 
 
 HoldUp = PendingReason  # the released name
+steadied = debounced  # the released name

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from rlhf_api.gates import failed_gate, gates
 from rlhf_api.outcomes import InvalidSpec, Outcome
@@ -12,9 +13,10 @@ from rlhf_api.status import PhaseState, PhaseStatus, Status
 from rlhf_operator.manifests.pod import claim_name
 from rlhf_operator.names import KUEUE_PREFIX
 from rlhf_operator.observe.observed import Claim
+from rlhf_operator.plan import transitions
 
 
-def shape(job: Job, phase: PhaseName) -> str:
+def pod_spec_hash(job: Job, phase: PhaseName) -> str:
     """Covers the user's settings, not the generated pod, so that upgrading the operator restarts no gang."""
     spec, for_kueue = job.spec, {name: value for name, value in job.labels.items() if name.startswith(KUEUE_PREFIX)}
     parts = {
@@ -32,22 +34,22 @@ def apply_edits(status: Status, job: Job, generation: int, claim: Claim | None) 
     claim_uid = _claim_uid(status, job, generation, claim)
     if status.claim_name != claim_name(job) or status.claim_uid not in (None, claim_uid):
         # The results are on the other volume.
-        entries = {name: PhaseStatus(name=name, attempts=entry.attempts) for name, entry in entries.items()}
+        entries = {name: _reset(entry, key=None, finished_keys=[]) for name, entry in entries.items()}
     order = phase_order(spec, status.digests)
     for name in order:
         if name not in entries or entries[name].state is PhaseState.SKIPPED:
-            entries[name] = _afresh(entries.get(name, PhaseStatus(name=name)), key=None)
+            entries[name] = _reset(entries.get(name, PhaseStatus(name=name)), key=None)
     for name in set(entries) - set(order):
         # Kept for its attempt count and finished keys alone.
-        entries[name] = _afresh(entries[name], key=None).model_copy(update={"state": PhaseState.SKIPPED})
+        entries[name] = transitions.skip(entries[name], **_cleared_fields(entries[name]))
 
     if entries["prepare"].key != (key := prepare_key(spec)):
         # New inputs, or a new revision: what failed gets another try.
         failed = [entry for entry in entries.values() if entry.state is PhaseState.FAILED and not _is_final(entry)]
-        entries |= {entry.name: _afresh(entry, entry.key) for entry in failed}
+        entries |= {entry.name: _reset(entry, entry.key) for entry in failed}
     if _was_refused(entries["prepare"]) and generation != status.observed_generation:
         # prepare also refuses settings that are not in its key, such as compute.deepspeed.
-        entries["prepare"] = _afresh(entries["prepare"], key)
+        entries["prepare"] = _reset(entries["prepare"], key)
     entries["prepare"] = _edited(entries["prepare"], key, job)
     # Until prepare is done the other keys are unknown, and a phase that is running may well keep its key.
     if entries["prepare"].state is PhaseState.SUCCEEDED:
@@ -79,10 +81,10 @@ def _training_keys(spec: Spec, digests: Mapping[str, str]) -> dict[PhaseName, st
 
 def _edited(entry: PhaseStatus, key: str, job: Job) -> PhaseStatus:
     if entry.key != key:
-        return _afresh(entry, key)
-    if not _is_final(entry) and entry.state is not PhaseState.PENDING and entry.shape != shape(job, entry.name):
+        return _reset(entry, key)
+    if not _is_final(entry) and entry.state is not PhaseState.PENDING and entry.shape != pod_spec_hash(job, entry.name):
         kept = {"started_at", "checkpoint_step", "total_steps"}
-        return _afresh(entry, key).model_copy(update={name: getattr(entry, name) for name in kept})
+        return _reset(entry, key, **{name: getattr(entry, name) for name in kept})
     return entry
 
 
@@ -97,9 +99,9 @@ def _gated(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
     if not _is_final(entry) or entry.outcome is Outcome.DIVERGED:
         return entry
     if why := failed_gate(gates(spec), entry.name, entry.metrics):
-        return entry.model_copy(update={"state": PhaseState.FAILED, "outcome": Outcome.GATE_FAILED, "message": why})
-    if entry.outcome is Outcome.GATE_FAILED:
-        return entry.model_copy(update={"state": PhaseState.SUCCEEDED, "outcome": Outcome.SUCCEEDED, "message": ""})
+        return transitions.fail_gate(entry, outcome=Outcome.GATE_FAILED, message=why)
+    if entry.state is PhaseState.FAILED:
+        return transitions.pass_gate(entry, outcome=Outcome.SUCCEEDED, message="")
     return entry
 
 
@@ -107,5 +109,14 @@ def _was_refused(entry: PhaseStatus) -> bool:
     return (entry.state, entry.outcome) == (PhaseState.FAILED, Outcome.INVALID_SPEC)
 
 
-def _afresh(entry: PhaseStatus, key: str | None) -> PhaseStatus:
-    return PhaseStatus(name=entry.name, key=key, attempts=entry.attempts, finished_keys=entry.finished_keys)
+def _reset(entry: PhaseStatus, key: str | None, **changes: object) -> PhaseStatus:
+    """Returns the phase as Pending under the cache key `key`, without its outcome, metrics and crash counts."""
+    return transitions.reset(entry, **_cleared_fields(entry) | changes | {"key": key})
+
+
+def _cleared_fields(entry: PhaseStatus) -> dict[str, Any]:
+    """Returns the default of every field but the attempt number and the finished cache keys, which outlive edits."""
+    return dict(PhaseStatus(name=entry.name, attempts=entry.attempts, finished_keys=entry.finished_keys))
+
+
+shape = pod_spec_hash  # the released name

@@ -7,6 +7,7 @@ from rlhf_api.outcomes import Outcome
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_operator.observe.observed import Gang
 from rlhf_operator.observe.pod_state import PodState
+from rlhf_operator.plan import transitions
 from rlhf_operator.plan.diagnosis import Cause, PendingReason
 
 PREEMPTED = "its queue suspended it. It goes on from its checkpoint when it is admitted again"
@@ -25,11 +26,11 @@ def since_admission(gang: Gang) -> Gang:
 def follow_queue(entry: PhaseStatus, gang: Gang, now: datetime) -> PhaseStatus:
     if gang.suspended:
         preempted = {"outcome": Outcome.INTERRUPTED, "message": PREEMPTED} if entry.state is PhaseState.RUNNING else {}
-        return entry.model_copy(update={"state": PhaseState.QUEUED, **preempted})
+        return transitions.queue(entry, **preempted)
     # Both the preemption and the admission may have passed unseen.
     readmitted = gang.admitted_at and entry.attempt_started_at and gang.admitted_at > entry.attempt_started_at
     if readmitted or (gang.exists and entry.state is PhaseState.QUEUED):
-        return entry.model_copy(update={"state": PhaseState.STARTING, "attempt_started_at": gang.admitted_at or now})
+        return transitions.admit(entry, attempt_started_at=gang.admitted_at or now)
     return entry
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlhf_api.status import PhaseState, Status
+from rlhf_operator.plan import transitions
 from rlhf_operator.plan.diagnosis import Cause
 from rlhf_operator.settings import OperatorSettings
 
@@ -18,8 +19,7 @@ def follow_chart(status: Status, settings: OperatorSettings) -> Status:
     followed = status.model_copy(update=taken)
     if not cannot_pull or followed == status:
         return followed
-    again = {"state": PhaseState.PENDING}
     phases = [
-        entry.model_copy(update=again) if entry.state is PhaseState.STARTING else entry for entry in status.phases
+        transitions.replace_image(entry) if entry.state is PhaseState.STARTING else entry for entry in status.phases
     ]
     return followed.model_copy(update={"phases": phases})

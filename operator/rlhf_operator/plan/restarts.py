@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from rlhf_api.outcomes import Outcome
 from rlhf_api.status import PhaseState, PhaseStatus
+from rlhf_operator.plan import transitions
 from rlhf_operator.plan.endings import Ending
 
 FIRST_BACKOFF = timedelta(seconds=5)
@@ -27,35 +28,34 @@ def record_checkpoint(entry: PhaseStatus, step: int) -> PhaseStatus:
 
 def record_ending(entry: PhaseStatus, ending: Ending, now: datetime) -> PhaseStatus:
     """A retryable ending leaves the phase Restarting; `limit_restarts` then has the last word."""
-    changes: dict[str, object] = {"outcome": ending.outcome, "message": ending.message, "ended_at": now}
+    entry = entry.model_copy(update={"outcome": ending.outcome, "message": ending.message, "ended_at": now})
+    report = ending.report
     if ending.outcome is Outcome.INTERRUPTED:
         quick = entry.attempt_started_at is not None and now - entry.attempt_started_at < QUICK_ATTEMPT
-        changes |= {"state": PhaseState.RESTARTING, "interruptions": entry.interruptions + 1 if quick else 0}
-    elif ending.outcome.retryable:
-        changes |= {"state": PhaseState.RESTARTING, "crashes": entry.crashes + 1, "interruptions": 0}
-    elif ending.outcome is Outcome.SUCCEEDED and ending.report:
-        steps, metrics = ending.report.steps, ending.report.metrics
-        changes |= {"state": PhaseState.SUCCEEDED, "step": steps, "total_steps": steps, "metrics": metrics}
-        others = [key for key in entry.finished_keys if key != entry.key]
-        changes["finished_keys"] = [*others, ending.report.key][-MAX_FINISHED_KEYS:]
-    elif ending.outcome is Outcome.INVALID_SPEC and entry.reuse == "Taken":
-        # The result has been removed from the volume, so the phase is trained after all.
-        changes |= {"state": PhaseState.RESTARTING, "reuse": "Missing"}
-    else:
-        changes["state"] = PhaseState.FAILED
-        if ending.report and ending.report.steps:
-            changes |= {"step": ending.report.steps, "metrics": ending.report.metrics or entry.metrics}
-    return entry.model_copy(update=changes)
+        return transitions.restart(entry, interruptions=entry.interruptions + 1 if quick else 0)
+    if ending.outcome.retryable:
+        return transitions.restart(entry, crashes=entry.crashes + 1, interruptions=0)
+    if ending.outcome is Outcome.SUCCEEDED and report:
+        keys = [*(key for key in entry.finished_keys if key != entry.key), report.key][-MAX_FINISHED_KEYS:]
+        steps = report.steps
+        return transitions.succeed(entry, step=steps, total_steps=steps, metrics=report.metrics, finished_keys=keys)
+    if ending.outcome is Outcome.INVALID_SPEC and entry.reuse == "Taken":
+        # The result that was to be reused has been removed from the volume, so the phase is trained after all.
+        return transitions.restart(entry, reuse="Missing")
+    if report and report.steps:
+        return transitions.fail(entry, step=report.steps, metrics=report.metrics or entry.metrics)
+    return transitions.fail(entry)
 
 
 def limit_restarts(entry: PhaseStatus, max_restarts: int) -> PhaseStatus:
     """Decided afresh on each pass, so that raising maxRestarts revives a phase that had used them up."""
-    if entry.state not in (PhaseState.RESTARTING, PhaseState.FAILED):
-        return entry
     if entry.outcome not in (Outcome.CRASHED, Outcome.OUT_OF_MEMORY, Outcome.HUNG):
         return entry
-    state = PhaseState.FAILED if entry.crashes > max_restarts else PhaseState.RESTARTING
-    return entry.model_copy(update={"state": state})
+    if entry.state is PhaseState.RESTARTING and entry.crashes > max_restarts:
+        return transitions.exhaust_restarts(entry)
+    if entry.state is PhaseState.FAILED and entry.crashes <= max_restarts:
+        return transitions.allow_restart(entry)
+    return entry
 
 
 def restart_due(entry: PhaseStatus) -> datetime | None:

@@ -43,5 +43,5 @@ def plan_reuse(name: str, claim: str, entry: PhaseStatus, sources: Sequence[Reso
         return Reuse.WAIT
     if source.status.phase == "Failed" or theirs is None or theirs.state is PhaseState.SKIPPED:
         return Reuse.TRAIN
-    has_keys = phases["prepare"].state is PhaseState.SUCCEEDED
+    has_keys = "prepare" in phases and phases["prepare"].state is PhaseState.SUCCEEDED
     return Reuse.WAIT if not has_keys or theirs.key == entry.key else Reuse.TRAIN

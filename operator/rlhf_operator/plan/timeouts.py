@@ -5,17 +5,19 @@ from datetime import datetime, timedelta
 from rlhf_api.outcomes import Outcome
 from rlhf_api.spec import Spec
 from rlhf_api.status import ConditionType, PhaseState, PhaseStatus, Status
+from rlhf_operator.observe.controls import Controls
+from rlhf_operator.plan import transitions
 from rlhf_operator.plan.endings import Ending
 
 
-def start_deadline(entry: PhaseStatus, spec: Spec) -> datetime | None:
+def start_deadline(entry: PhaseStatus, spec: Spec | Controls) -> datetime | None:
     """By when every pod of the latest attempt must run."""
     if entry.attempt_started_at is None:
         return None
     return entry.attempt_started_at + timedelta(seconds=spec.start_timeout_seconds)
 
 
-def start_timed_out(entry: PhaseStatus, spec: Spec, hold_up: str) -> Ending:
+def start_timed_out(entry: PhaseStatus, spec: Spec | Controls, hold_up: str) -> Ending:
     cause = f" {hold_up.rstrip('.')}." if hold_up else ""
     return Ending(
         Outcome.START_TIMEOUT,
@@ -30,11 +32,11 @@ def retry_if_given_longer(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
         return entry
     deadline = start_deadline(entry, spec)
     if deadline and entry.ended_at and deadline > entry.ended_at:
-        return entry.model_copy(update={"state": PhaseState.PENDING})
+        return transitions.retry_start(entry)
     return entry
 
 
-def expiry(status: Status, spec: Spec) -> datetime | None:
+def expiry(status: Status, spec: Spec | Controls) -> datetime | None:
     """When the Jobs and pods of a job that has succeeded or failed are to go."""
     if spec.ttl_seconds_after_finished is None:
         return None

@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 import kopf
 
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.spec import GROUP, PLURAL, VERSION
 from rlhf_operator import names
 from rlhf_operator.names import JobRef
@@ -39,7 +40,10 @@ def kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-def kopf_registry(queue: WorkQueue, sightings: TerminatedPods, complaints: WarningEvents) -> kopf.OperatorRegistry:
+@renamed_keywords(sightings="terminated_pods", complaints="warning_events")
+def kopf_registry(
+    queue: WorkQueue, terminated_pods: TerminatedPods, warning_events: WarningEvents
+) -> kopf.OperatorRegistry:
     """Event handlers only: kopf's other kinds write annotations or finalizers to the object."""
     registry = kopf.OperatorRegistry()
     known: set[JobRef] = set()
@@ -69,12 +73,12 @@ def kopf_registry(queue: WorkQueue, sightings: TerminatedPods, complaints: Warni
     @kopf.on.event(*_PODS, registry=registry)
     async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
         if owner := _owner(event):
-            sightings.note(owner, read_pod(event["object"]), in_order=event["type"] is not None)
+            terminated_pods.note(owner, read_pod(event["object"]), in_order=event["type"] is not None)
             queue.add(owner)
 
     @kopf.on.event(*_EVENTS, registry=registry)
     async def warned(event: kopf.RawEvent, **_: Any) -> None:
-        if event["type"] != "DELETED" and (job := complaints.note(event["object"])) and job in known:
+        if event["type"] != "DELETED" and (job := warning_events.note(event["object"])) and job in known:
             queue.add(job)
 
     return registry
