@@ -1,4 +1,7 @@
-"""The order of phases, what each reads, and the key under which each is stored."""
+"""The order of a job's phases, the inputs that they read, and the cache key under which each phase is stored.
+
+A cache key is a hash of everything that decides a phase's result. A phase whose cache key has a result is not rerun.
+"""
 
 import hashlib
 import json
@@ -13,7 +16,7 @@ from rlhf_api.spec import ALL_PHASES, PhaseName, Spec, TrainingPhase
 
 KEY_LENGTH = 12
 
-# Raise one when the same settings and inputs would teach that phase something else.
+# Part of every cache key. Raise a phase's version when the same settings and inputs would give it another result.
 ALGORITHM_VERSIONS: dict[PhaseName, int] = dict.fromkeys(ALL_PHASES, 1)
 
 # Names of the digests that prepare returns.
@@ -38,10 +41,10 @@ def classifier_digest_name(index: int, section: RewardSection) -> str:
 
 @dataclass(frozen=True)
 class Input:
-    """Something outside the manifest that prepare reads."""
+    """A model, data source or function file that the manifest refers to, and that prepare reads."""
 
     kind: Literal["model", "classifier", "data", "function"]
-    field: str  # below spec; for models and functions, also the name of its digest
+    field: str  # such as "ppo.critic.model"; for a model or a function, this is also the name of its digest
     reference: str  # a path, or for a model perhaps a hub id
 
     @property
@@ -66,9 +69,9 @@ def inputs(spec: Spec) -> list[Input]:
 
 
 def phase_order(spec: Spec, digests: Mapping[str, str] | None = None) -> list[PhaseName]:
-    """Without prepare's `digests`, the phases that are to be expected."""
+    """Returns the job's phases in order. Without prepare's `digests`, whether `evaluate` runs is a prediction."""
     order: list[PhaseName] = ["prepare", *spec.phases]
-    # Left to prepare, so that a job on a trainer image that cannot evaluate still ends well.
+    # prepare's digests decide this, so that a job whose trainer image has no evaluate phase still succeeds.
     can_evaluate = spec.data.holds_out if digests is None else EVALUATION_DATA in digests
     if "phases" not in spec.model_fields_set and can_evaluate:
         order.append("evaluate")
@@ -76,10 +79,13 @@ def phase_order(spec: Spec, digests: Mapping[str, str] | None = None) -> list[Ph
 
 
 def prepare_key(spec: Spec, stamps: Mapping[str, str] | None = None) -> str:
-    """Covers all that prepare reads. `stamps` marks each local input's state, for `rlhf run`."""
+    """Returns prepare's cache key, which covers every setting that prepare reads.
+
+    `rlhf run` also passes `stamps`: for each local input, a value that changes whenever that input does.
+    """
     loras = {phase: lora.target_modules for phase in spec.trained if (lora := spec.training(phase).lora)}
     terms = [term for section in spec.reward_sections for term in spec.rewards(section)]
-    # Left out while unset, as in every key.
+    # These are left out while unset, so that manifests which do not use them keep their cache keys.
     optional = {
         "files": _changed(spec.files),
         "trust_remote_code": spec.trust_remote_code,
@@ -104,20 +110,34 @@ def prepare_key(spec: Spec, stamps: Mapping[str, str] | None = None) -> str:
 
 
 def phase_keys(spec: Spec, digests: Mapping[str, str]) -> dict[PhaseName, str]:
-    """A key for each phase after prepare. Data settings count through the digest of the tokens that they produced."""
+    """Returns the cache key of each phase after prepare.
+
+    Data settings are not hashed themselves. They count through the digest of the tokens that prepare made with them.
+    """
     keys: dict[PhaseName, str] = {}
     for phase in spec.trained:
         keys[phase] = _training_key(spec, phase, digests, keys)
     if "evaluate" in phase_order(spec, digests):
         keys["evaluate"] = _evaluation_key(spec, digests, keys)
     if spec.export.path:
-        # Every earlier phase is in the exported card.
+        # The exported model card describes every earlier phase, so the export depends on all of them.
         keys["export"] = _key("export", path=spec.export.path, builds_on=dict(keys))
     return keys
 
 
+def ppo_key_without_guards(spec: Spec, digests: Mapping[str, str]) -> str:
+    """Returns the cache key that PPO would have without guards. Runs that share this key make the same updates."""
+    # Each guard is named, so that a new one separates runs until checkpoints/siblings.py in the trainer checks it too.
+    guards = spec.ppo.guards.model_copy(update={"max_kl": None, "min_entropy": None})
+    return phase_keys(spec.model_copy(update={"ppo": spec.ppo.model_copy(update={"guards": guards})}), digests)["ppo"]
+
+
 def rewards_by_content(spec: Spec, section: RewardSection, digests: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Moving a file, or waiting longer for an answer, changes nothing that is learnt; changing its contents does."""
+    """Returns each reward's settings as a cache key covers them.
+
+    A file or a model is described by the digest of its contents instead of its path, and timeouts and retries are left
+    out, because moving a file or waiting longer for a service changes no score.
+    """
     described = []
     for index, term in enumerate(spec.rewards(section)):
         settings = {name: value for name, value in _changed(term).items() if name not in DELIVERY_FIELDS}
@@ -144,7 +164,7 @@ def _training_key(spec: Spec, phase: TrainingPhase, digests: Mapping[str, str], 
             settings["critic"]["model"] = digests[CRITIC_MODEL]
         if "rewards" in settings:
             settings["rewards"] = rewards_by_content(spec, "ppo", digests)
-        # Its tokens are prompts alone, so they do not show how long a response may be.
+        # PPO's prepared tokens are only prompts, so their digest does not cover maxResponseTokens.
         reads |= {"pretrain": digests.get(PRETRAIN_DATA), "response_tokens": spec.data.max_response_tokens}
     return _key(phase, seed=spec.seed, settings=settings, reads=reads)
 
@@ -163,7 +183,7 @@ def _evaluation_key(spec: Spec, digests: Mapping[str, str], earlier: dict[PhaseN
 
 
 def _changed(value: Any) -> Any:
-    """Settings without those at their default, so that a field added later changes no key."""
+    """Returns the settings that differ from their defaults, so that adding a field changes no existing cache key."""
     if isinstance(value, list):
         return [_changed(item) for item in value]
     if not isinstance(value, BaseModel):

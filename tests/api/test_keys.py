@@ -1,4 +1,4 @@
-"""Which edits train which phases again."""
+"""Cache keys: which edits of a manifest make which phases run again."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from rlhf_api.manifest import parse_spec
-from rlhf_api.pipeline import inputs, phase_keys, prepare_key
+from rlhf_api.pipeline import inputs, phase_keys, ppo_key_without_guards, prepare_key
 
 DIGESTS = {"model": "m", "data.sft": "s", "data.reward": "r", "data.ppo": "p", "data.dpo": "d"}
 FUNCTION = "ppo.rewards[0].function"
@@ -111,13 +111,20 @@ def test_edits_of_the_whole_pipeline(edit, phases):
     assert changed(keys(EVERYTHING, digests), keys(f"{EVERYTHING}, {edit}", digests)) == phases
 
 
+def test_only_runs_that_differ_in_guards_alone_share_a_key_without_guards():
+    guarded = "ppo: {guards: {maxKl: 5, minEntropy: 1}}"
+    assert changed(keys(), keys(guarded)) == "ppo"
+    assert ppo_key_without_guards(spec(guarded), DIGESTS) == keys()["ppo"]
+    assert ppo_key_without_guards(spec(f"{guarded}, sft: {{epochs: 2}}"), DIGESTS) != keys()["ppo"]
+
+
 def test_how_a_url_is_called_is_in_no_key():
     template = "ppo: {rewards: [{name: a, url: 'http://judge'%s}]}"
     assert keys(template % "") == keys(template % ", timeoutSeconds: 5, retries: 0, batchSize: 1, tokenEnv: TOKEN")
 
 
 def test_unlisted_evaluate_follows_only_a_prepare_that_offers_it():
-    """A job that an earlier release prepared, or that is pinned to its image, ends as it always did."""
+    """A job that was prepared by a trainer with no evaluate phase must not be given that phase."""
     offered = {"data.evaluate": "p"}
     assert keys(digests=offered).items() - keys().items() == {("evaluate", keys(digests=offered)["evaluate"])}
     assert "evaluate" not in keys("phases: [sft, reward, ppo]", offered)
@@ -147,7 +154,7 @@ def test_only_listed_phases_have_inputs():
 
 
 def test_keys_are_frozen():
-    """A new key for an old manifest trains every user's finished job again. Mean it: see ALGORITHM_VERSIONS."""
+    """Changing these cache keys retrains every user's finished job. Do so only by raising ALGORITHM_VERSIONS."""
     assert keys() == {"prepare": "88512508a6a0", "sft": "806dec167900", "reward": "a33942843e97", "ppo": "0d4cfef8335d"}
     edited = "sft: {lora: {rank: 4}}, reward: {epochs: 2}, ppo: {lambda: 1, rewards: [{name: a, function: 'r.py:f'}]}"
     assert keys(edited, {FUNCTION: "d"}) == {
@@ -174,7 +181,7 @@ def leaves(value, path="spec"):
 
 
 def defaults():
-    """Of every setting that a key covers, those in optional sections too."""
+    """Returns the default of every setting that a cache key covers, including those in optional sections."""
     lora = "{lora: {}}"
     everything = spec(f"sft: {lora}, reward: {lora}, ppo: {{lora: {{}}, temperatureDecay: {{factor: 0.5}}}}")
     everything = everything.model_copy(update={"dpo": spec(f"phases: [dpo], dpo: {lora}").dpo})

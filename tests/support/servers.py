@@ -1,8 +1,9 @@
-"""Servers that tests start on this machine: a real S3, and small ones that play a judge or the hub."""
+"""Servers that tests start on localhost: a real S3 server, and small fakes of a reward service and of the hub."""
 
 import base64
 import contextlib
 import json
+import random
 import shutil
 import socket
 import subprocess
@@ -17,13 +18,23 @@ KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret-v
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Returns unused ports for a server that cannot pick its own.
+
+    They are below 32768, where Linux starts handing out ports, so no outgoing connection or bind to port 0 takes one
+    before the server has started.
+    """
+    ports = []
+    for port in random.SystemRandom().sample(range(15000, 29000), 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise OSError(f"There are not {count} free ports.")
 
 
 @contextlib.contextmanager
 def seaweedfs(folder):
-    """Yields the variables that lead a client to it, and to nothing else. It has a bucket called store."""
+    """Starts an S3 server with a bucket called store. Yields the variables that point a client at that server only."""
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS's weed, an S3 server, is not on PATH")
     credentials = [{"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}]
@@ -68,7 +79,7 @@ def _listens(port):
 
 @contextlib.contextmanager
 def http_server(answer):
-    """`answer(request)` returns a status, a body and perhaps headers. The request has `body`. Yields the address."""
+    """Starts a server and yields its URL. `answer(request)` returns a status, a body and optionally headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -96,7 +107,7 @@ def http_server(answer):
 
 
 class Hub:
-    """As much of the hub's API as reading one repository and committing to it take."""
+    """An `answer` for http_server that fakes enough of the hub's API to read one repository and to commit to it."""
 
     def __init__(self, files):
         self.files, self.commits, self.created = dict(files), 0, []

@@ -1,16 +1,29 @@
-"""Pruning, damage, fencing and full disks."""
+"""Checkpoints: pruning, damage, fencing, full disks, long runs, and continuing under other guards."""
 
+import math
 import os
+import re
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
+import recording
 from resuming import Killed, Tripwire, assert_identical, stop_after
 from rlhf_api.outcomes import Interrupted, InvalidData, InvalidSpec, Outcome
-from rlhf_trainer.checkpoints import files
+from rlhf_api.runs import Sample
+from rlhf_trainer.checkpoints import append_only, files
+from rlhf_trainer.checkpoints.checkpointer import Checkpointer
+from rlhf_trainer.loop import Evaluation
+from rlhf_trainer.phases.sft import SftPhase
+from rlhf_trainer.runtime.heartbeat import Heartbeat
+from rlhf_trainer.runtime.ranks import Ranks
 from rlhf_trainer.storage.fence import Fence
+from rlhf_trainer.telemetry.files import StepFiles
 from rlhf_trainer.telemetry.recorder import Telemetry
 from rlhf_trainer.worker import report_failure
 
@@ -96,8 +109,8 @@ def test_with_no_sound_checkpoint_the_phase_stops_and_touches_nothing(stopped):
 
 
 def test_a_checkpoint_of_a_later_format_is_not_taken_for_damage(stopped):
-    (stopped.folder("sft").checkpoint(5) / "checkpoint.json").write_text('{"format": 2}')
-    with pytest.raises(InvalidSpec, match="format 2, from a newer release"):
+    (stopped.folder("sft").checkpoint(5) / "checkpoint.json").write_text('{"format": 3}')
+    with pytest.raises(InvalidSpec, match="format 3, from a newer release"):
         stopped.train()
     assert stopped.folder("sft").checkpoint_steps() == [5, 4]
 
@@ -130,9 +143,7 @@ def test_a_launch_that_was_cut_off_cannot_touch_what_its_successor_did(base, und
     monkeypatch.setattr(Telemetry, "record", record_then_be_overtaken)
     with pytest.raises(Interrupted, match="A newer launch has taken over"):
         run.train()
-    after = listing(run.folder("sft").path)
-    # Its TensorBoard writer may flush events of its own as it closes.
-    assert {path: entry for path, entry in after.items() if path in finished or "tfevents" not in path.name} == finished
+    assert listing(run.folder("sft").path) == finished
     assert_identical(run, undisturbed, "sft")
 
 
@@ -174,3 +185,152 @@ def test_a_full_or_read_only_disk_is_named_and_costs_no_checkpoint(small_disk, s
 
     subprocess.run(["mount", "-o", "remount,rw", small_disk], check=True)
     assert_identical(stopped.train(), undisturbed, "sft")
+
+
+@contextmanager
+def recorder(request, beat=lambda: None):
+    """A launch that has resumed, and that records and saves nothing but metrics."""
+    with Fence(request.folder.path) as fence, Telemetry(request, fence, None, beat) as telemetry:
+        ranks = Ranks(0, 1, torch.device("cpu"), Heartbeat())
+        checkpointer = Checkpointer(request, {"telemetry": telemetry}, ranks, fence)
+        checkpointer.resume()
+        telemetry.begin(1000)
+        yield telemetry, checkpointer
+
+
+def record(telemetry, steps):
+    for step in steps:
+        telemetry.record(step, {"loss": float(step)}, [Sample(step=step, prompt="é", response="r")])
+
+
+def recorded_steps(folder):
+    """The steps in metrics.jsonl, in samples.jsonl and in TensorBoard."""
+    board = EventAccumulator(str(folder.tensorboard)).Reload()
+    return (
+        [line["step"] for line in harness.read_lines(folder.metrics)],
+        [sample.step for sample in folder.read_samples()],
+        [event.step for event in board.Scalars("sft/loss")],
+    )
+
+
+@pytest.fixture
+def sft_request(undisturbed, tmp_path):
+    return undisturbed.request("sft").model_copy(update={"runs_root": tmp_path})
+
+
+def test_a_late_checkpoint_writes_no_more_than_an_early_one_and_a_resume_replays_no_step(sft_request, monkeypatch):
+    folder, beats = sft_request.folder, []
+
+    def bytes_of_its_own(step):
+        return sum(file.stat().st_size for file in folder.checkpoint(step).iterdir() if file.stat().st_nlink == 1)
+
+    with recorder(sft_request) as (telemetry, checkpointer):
+        record(telemetry, range(4))
+        checkpointer.save(3)
+        record(telemetry, range(4, 301))
+        checkpointer.save(300)
+        record(telemetry, [301, 302])
+    assert bytes_of_its_own(300) < bytes_of_its_own(3) + 30
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StepFiles, "append", lambda *_: pytest.fail("a step was written again"))
+        patch.setattr(append_only, "COPY_BYTES", 1000)
+        with recorder(sft_request, lambda: beats.append(1)) as (telemetry, _):
+            assert telemetry.latest == {"loss_before": 0, "loss": 300}
+            assert [entry["step"] for entry in telemetry.history] == list(range(301))
+    assert len(beats) > folder.metrics.stat().st_size // 1000
+    assert recorded_steps(folder) == (list(range(1, 301)), list(range(301)), list(range(301)))
+
+
+def test_a_superseded_launch_that_keeps_writing_adds_no_step_to_its_successors_files(sft_request, monkeypatch):
+    with recorder(sft_request) as (old, checkpointer):
+        record(old, range(3))
+        checkpointer.save(2)
+        with recorder(sft_request) as (new, checkpointer):
+            record(new, [3])
+            monkeypatch.setattr(Fence, "check", lambda _: None)  # as if it was cut off just after its check
+            record(old, [3, 4, 5])
+    assert recorded_steps(sft_request.folder) == ([1, 2, 3], [0, 1, 2, 3], [0, 1, 2, 3])
+
+
+def test_a_checkpoint_alone_restores_the_metrics_and_damage_to_them_costs_no_training(sft_request, capsys):
+    folder = sft_request.folder
+    with recorder(sft_request) as (telemetry, checkpointer):
+        record(telemetry, range(3))
+        checkpointer.save(2)
+    folder.metrics.unlink()
+    shutil.rmtree(folder.tensorboard)
+    flip_a_bit(folder.samples)
+    with recorder(sft_request) as (telemetry, checkpointer):
+        assert checkpointer.saved_step == 2
+        record(telemetry, [3])
+    assert recorded_steps(folder) == ([1, 2, 3], [3], [0, 1, 2, 3])
+    assert capsys.readouterr().out.count("samples.jsonl is missing or damaged") == 1
+
+
+def test_the_steps_in_a_format_1_checkpoint_are_written_out_with_heartbeats(sft_request):
+    history = [
+        {"step": step, "metrics": {"loss": step}, "samples": [{"step": step, "prompt": "p", "response": "r"}]}
+        for step in range(3)
+    ]
+    beats = []
+    with Fence(sft_request.folder.path) as fence, Telemetry(sft_request, fence, None, lambda: beats.append(1)) as old:
+        old.load_state_dict({"history": history})
+        old.begin(9)
+        assert (old.history, len(beats)) == (history, 3)
+    assert recorded_steps(sft_request.folder) == ([1, 2], [0, 1, 2], [0, 1, 2])
+
+
+def guarded_ppo(base, max_kl, name="job", **ppo):
+    reward = recording.write_reward(base, expression="ids.count(4)")
+    ppo = {"maxSteps": 6, "learningRate": 4e-3, "guards": {"maxKl": max_kl}, "rewards": [reward]} | ppo
+    return harness.prepare(
+        base, name, phases=["ppo"], ppo=ppo, data={"evalFraction": 0}, checkpoint={"everySteps": 1, "keep": 9}
+    )
+
+
+def steps_taken(log):
+    return [int(step) for step in re.findall(r"ppo step (\d+)/", log)]
+
+
+def test_a_change_of_guards_continues_from_the_last_checkpoint_that_they_allow(base, capsys):
+    expected = guarded_ppo(base, 1e6, "from-step-0").train()
+    kls = [step["kl"] for step in expected.metrics("ppo")]
+    # The steps at which the KL is higher than ever before: a limit just below it fires at that step and no sooner.
+    early, *_, late = (step for step in range(2, 7) if kls[step - 1] > max(kls[: step - 1]) + 1e-3)
+    capsys.readouterr()
+
+    diverged = guarded_ppo(base, kls[late - 1] - 1e-4).train()
+    assert (diverged.result("ppo").outcome, diverged.result("ppo").steps) == (Outcome.DIVERGED, late)
+    assert re.search(rf"WARNING: {diverged.folder('ppo').checkpoints} holds [\d.]+ MiB", capsys.readouterr().out)
+    before = listing(diverged.folder("ppo").path)
+
+    stricter = guarded_ppo(base, kls[early - 1] - 1e-4).train()
+    assert steps_taken(capsys.readouterr().out) == [early]
+    assert (stricter.result("ppo").outcome, stricter.result("ppo").steps) == (Outcome.DIVERGED, early)
+
+    looser = guarded_ppo(base, 1e6).train()
+    assert steps_taken(capsys.readouterr().out) == list(range(late, 7))
+    assert_identical(looser, expected, "ppo")
+    assert listing(diverged.folder("ppo").path) == before
+
+    guarded_ppo(base, 1e6, maxSteps=2).train()
+    assert steps_taken(capsys.readouterr().out) == [0, 1, 2], "a run with other settings is no sibling"
+
+
+def test_a_damaged_checkpoint_of_a_stopped_sibling_gives_way_to_the_one_before(base, capsys):
+    stopped = guarded_ppo(base, 1e6, maxSteps=4)
+    stop_after(stopped, "ppo", 3)
+    flip_a_bit(stopped.folder("ppo").checkpoint(3) / "rank-0.safetensors")
+    capsys.readouterr()
+    guarded_ppo(base, None, maxSteps=4).train()
+    assert steps_taken(capsys.readouterr().out) == [3, 4]
+    assert stopped.folder("ppo").checkpoint_steps() == [3, 2, 1]
+
+
+@pytest.mark.parametrize(("step", "outcome"), [(2, Outcome.SUCCEEDED), (3, Outcome.DIVERGED)])
+@pytest.mark.parametrize("bad", [Evaluation({}, breach="the KL is too high"), Evaluation({"eval_loss": math.nan})])
+def test_only_the_last_evaluation_decides_the_outcome(base, monkeypatch, capsys, bad, step, outcome):
+    monkeypatch.setattr(SftPhase, "evaluate", lambda _, at: bad if at == step else Evaluation({}))
+    assert harness.train(base, phases=["sft"], sft={"evalEverySteps": 1}).result("sft").outcome == outcome
+    assert (f"WARNING: At step {step}, " in capsys.readouterr().out) == (outcome == Outcome.SUCCEEDED)

@@ -1,15 +1,16 @@
-"""The verdict's figures, against plain transformers and published intervals."""
+"""The evaluate phase's metrics, checked against plain transformers and published confidence intervals."""
 
 import statistics
 
 import numpy as np
 import pytest
+from safetensors.torch import save_file
 
 import harness
 import naive
 import recording
 import tiny
-from rlhf_api.outcomes import InvalidData
+from rlhf_api.outcomes import InvalidData, InvalidSpec, Outcome
 from rlhf_api.verdict import wilson_interval
 from rlhf_trainer.phases.comparison import diversity, length_share
 
@@ -111,3 +112,22 @@ def test_with_nothing_to_hold_out_it_is_refused_if_listed_and_left_out_if_not(ba
     assert "data.evaluate" not in harness.prepare(base).result("prepare").digests
     with pytest.raises(InvalidData, match="no prompt is left to hold out"):
         harness.prepare(base, phases=["sft", "reward", "ppo", "evaluate"])
+
+
+@pytest.mark.usefixtures("fp16_anywhere")
+def test_a_model_whose_outputs_are_not_finite_gets_no_verdict(base):
+    spec = {"phases": ["sft", "evaluate"], "evaluate": {"rewards": [recording.write_reward(base)]}}
+    run = harness.prepare(base, **spec)
+    harness.run_phase(run.request("sft"))
+    weights = {name: tensor.clone() for name, tensor in run.weights("sft").items()}
+    weights["model.norm.weight"][0] = float("nan")
+    save_file(weights, run.folder("sft").model / "model.safetensors", {"format": "pt"})
+
+    in_fp16 = harness.prepare(base, **spec, compute={"precision": "fp16", "gpusPerNode": 1})
+    with pytest.raises(InvalidSpec, match=r"spec\.compute\.precision: in fp16, kl is nan"):
+        in_fp16.train()
+    assert run.result("evaluate") is None
+
+    result = run.train().result("evaluate")
+    assert (result.outcome, result.metrics) == (Outcome.DIVERGED, {})
+    assert "kl is nan" in result.message

@@ -1,9 +1,9 @@
-"""What a run leaves behind, and what it serves while it runs."""
+"""The files that a run writes, and the metrics that it serves over HTTP."""
 
 import json
-import socket
 import statistics
 import urllib.request
+from http.server import ThreadingHTTPServer
 
 import pytest
 import torch
@@ -57,7 +57,7 @@ def test_samples_answer_the_same_held_out_prompts_throughout(run):
 
 def test_the_policy_loads_in_a_plain_pipeline(run):
     generate = pipeline("text-generation", str(run.folder("ppo").model), device="cpu")
-    assert generate("the film", max_new_tokens=3)[0]["generated_text"].startswith("the film")
+    assert generate("the film", max_new_tokens=3, do_sample=False)[0]["generated_text"].startswith("the film")
     assert "rlhf_packed" not in (run.folder("ppo").model / "config.json").read_text()
 
 
@@ -103,13 +103,19 @@ def test_a_reward_model_with_adapters_trains_its_head_and_scores_the_same_when_l
     assert ("A plain classifier does not give" in card) == (pooling != "last")
 
 
-def test_rank_0_serves_metrics_and_progress(run, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    request = run.request("ppo").model_copy(update={"metrics_port": port, "runs_root": tmp_path})
+def test_rank_0_serves_metrics_and_progress(run, tmp_path, monkeypatch):
+    # The server picks a free port itself, so no other process can take the port first.
+    request, ports = run.request("ppo").model_copy(update={"metrics_port": 0, "runs_root": tmp_path}), []
+
+    class Server(ThreadingHTTPServer):
+        def server_activate(self):
+            super().server_activate()
+            ports.append(self.server_port)
+
+    monkeypatch.setattr("rlhf_trainer.telemetry.prometheus.ThreadingHTTPServer", Server)
 
     def get(path):
-        return urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=10).read().decode()
+        return urllib.request.urlopen(f"http://127.0.0.1:{ports[0]}{path}", timeout=60).read().decode()
 
     with Fence(request.folder.path) as fence, Telemetry(request, fence, progress_file=None) as telemetry:
         telemetry.begin(9)

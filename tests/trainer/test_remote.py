@@ -1,8 +1,9 @@
-"""Data from buckets and the hub, the model to them and to folders, and metrics to Weights & Biases."""
+"""Reading data from buckets and the hub, exporting a model to them or to a folder, and logging to Weights & Biases."""
 
 import gzip
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -34,7 +35,7 @@ def bucket(s3_variables, monkeypatch):
 
 @pytest.fixture
 def hub(shared_base, monkeypatch):
-    """The client reads its address once, as it is imported, so it is tested in processes of its own."""
+    """huggingface_hub reads HF_ENDPOINT when it is imported, so tests that use this fixture launch a new process."""
     with servers.http_server(hub := servers.Hub({"pairs.jsonl": (shared_base / "pairs.jsonl").read_bytes()})) as url:
         for name, value in {"HF_ENDPOINT": url, "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}.items():
             monkeypatch.setenv(name, value)
@@ -150,9 +151,11 @@ def test_the_hub_keeps_what_no_job_has_exported(shared_base, monkeypatch, weight
 )
 def test_a_model_is_asked_for_again_only_if_the_hub_may_recover(base, monkeypatch, status, offline, failure):
     with ExitStack() as serving:
-        url = serving.enter_context(servers.http_server(lambda _: (status, {"error": "no"})))
-        if status is None:
-            serving.close()
+        if status:
+            url = serving.enter_context(servers.http_server(lambda _: (status, {"error": "no"})))
+        else:  # a port that is held but not listened on refuses connections, and no other test can take it
+            (closed := serving.enter_context(socket.socket())).bind(("127.0.0.1", 0))
+            url = f"http://127.0.0.1:{closed.getsockname()[1]}"
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
         with pytest.raises(failure, match=r"spec\.model \(team/model\) is not a folder at"):

@@ -1,8 +1,15 @@
 """Each kind of reward, and each way in which one can fail."""
 
 import json
+import os
+import sys
+import tempfile
 import threading
 import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,15 +18,19 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, pipelin
 import harness
 import recording
 import tiny
+from rlhf_api.manifest import parse_spec
 from rlhf_api.outcomes import Hung, InvalidData, InvalidSpec, Outcome, Unreachable
 from rlhf_api.rewards import Match, RewardTerm
 from rlhf_trainer.batch import Exchange
+from rlhf_trainer.data.store import STORED_NAMES
 from rlhf_trainer.rewards import service
 from rlhf_trainer.rewards.classifier import Classifier
 from rlhf_trainer.rewards.completion import Completion
 from rlhf_trainer.rewards.guard import guarded
 from rlhf_trainer.rewards.matching import match_reward
-from rlhf_trainer.runtime.heartbeat import Cancelled
+from rlhf_trainer.rewards.weighted import Rewards
+from rlhf_trainer.runtime.heartbeat import Cancelled, Heartbeat
+from rlhf_trainer.runtime.ranks import Ranks
 from servers import http_server
 
 
@@ -188,7 +199,7 @@ def test_code_that_hangs_is_stopped_and_its_input_named(hang):
         lambda share: [hang() if item.text == "bad" else 1 for item in share], "slow", 0.3, 9, lambda: None
     )
     with pytest.raises(Hung, match=r"reward slow gave no answer within 0\.3 s .* for the response 'bad' to the prompt"):
-        reward([completion("fine"), completion("bad"), completion("good")])
+        reward([completion("bad"), completion("good")])
 
 
 def test_a_function_that_needs_whole_groups_has_no_one_response_blamed():
@@ -219,12 +230,16 @@ def test_a_failure_on_one_rank_stops_both_and_loses_no_step(base):
 def ask(monkeypatch):
     monkeypatch.setattr(service, "BACKOFF_SECONDS", 0.0)
 
-    def ask(answer, count=1, patience=60, go_on=True, **settings):
-        with http_server(answer) as url:
-            term = RewardTerm.model_validate({"name": "judge", "url": f"{url}/score?key=hidden", **settings})
-            return service.Service(term, "f", patience, lambda: go_on)([completion(str(n), id=n) for n in range(count)])
+    servers = ExitStack()  # they outlive each call, so that a request which is still on its way is served
 
-    return ask
+    def ask(answer, count=1, patience=600, go_on=True, group=lambda _: None, **settings):
+        url = servers.enter_context(http_server(answer))
+        term = RewardTerm.model_validate({"name": "judge", "url": f"{url}/score?key=hidden", **settings})
+        completions = [replace(completion(str(n), id=n), group=group(n)) for n in range(count)]
+        return service.Service(term, "f", patience, lambda: go_on)(completions)
+
+    with servers:
+        yield ask
 
 
 def test_a_url_gets_batches_at_once_with_the_token(ask, monkeypatch):
@@ -239,6 +254,36 @@ def test_a_url_gets_batches_at_once_with_the_token(ask, monkeypatch):
     assert ask(answer, 5, batchSize=2, tokenEnv="JUDGE") == [0, 1, 2, 3, 4]
     last = {"prompts": ["the film"], "completions": ["4"], "completion_ids": [[2, 0]], "id": [4]}
     assert ("Bearer secret-token", last) in seen
+
+
+@pytest.mark.parametrize(
+    ("group", "size", "expected"),
+    [
+        pytest.param(lambda n: n // 2, 5, [[0, 1, 2, 3], [4, 5]], id="whole groups"),
+        pytest.param(lambda n: n % 2, 4, [[0, 2, 4], [1, 3, 5]], id="by id and not by position"),
+        pytest.param(lambda n: n // 3, 2, [[0, 1], [2], [3, 4], [5]], id="groups larger than a batch"),
+    ],
+)
+def test_a_urls_batches_keep_groups_together(ask, group, size, expected):
+    batches = []
+
+    def answer(request):
+        batches.append(ids := json.loads(request.body)["id"])
+        return 200, {"rewards": ids}
+
+    assert ask(answer, 6, group=group, batchSize=size) == list(range(6))
+    assert sorted(batches) == expected
+
+
+def test_forked_ranks_do_not_retry_in_step():
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        os.write(writing, repr(service._JITTER.random()).encode())
+        os._exit(0)
+    os.waitpid(child, 0)
+    os.close(writing)
+    with os.fdopen(reading) as drawn:
+        assert float(drawn.read()) != service._JITTER.random()
 
 
 def test_a_url_is_asked_again_no_sooner_than_it_says(ask):
@@ -262,22 +307,167 @@ def test_a_url_is_asked_again_no_sooner_than_it_says(ask):
     ],
 )
 def test_a_url_that_fails_is_never_read_as_zero(ask, answer, error, requests, message):
-    seen = []
+    arrived, given_up = threading.Semaphore(0), threading.Event()
 
-    def serve(request):
-        seen.append(request.path)
-        return answer or time.sleep(1) or (200, {"rewards": [0]})
+    def serve(_):
+        arrived.release()
+        return answer or (given_up.wait(60) and (200, {"rewards": [0]}))
 
     with pytest.raises(
         error, match=rf"^The reward judge \(.*/score\) .*{message}.* for the response '0' to the prompt"
     ) as caught:
-        ask(serve, retries=2, timeoutSeconds=5 if answer else 0.5)
-    assert len(seen) == requests
+        ask(serve, retries=2, timeoutSeconds=60 if answer else 0.5)
+    given_up.set()
+    assert all(arrived.acquire(timeout=60) for _ in range(requests))
+    assert not arrived.acquire(blocking=False)
     assert "hidden" not in str(caught.value)
 
 
 def test_a_url_outlasts_neither_the_watchdog_nor_a_request_to_stop(ask):
+    given_up = threading.Event()
+
+    def too_late(_):
+        given_up.wait(60)
+        return 200, {"rewards": [0]}
+
     with pytest.raises(Cancelled):
-        ask(lambda _: (429, b"", {"Retry-After": 2}), go_on=False, retries=1)
+        ask(too_late, go_on=False, retries=0)
     with pytest.raises(Unreachable, match=r"had not scored all within 0\.1 s"):
-        ask(lambda _: time.sleep(1) or (200, {"rewards": [0]}), patience=0.1)
+        ask(too_late, patience=0.1, retries=0)
+    given_up.set()
+
+
+def function_rewards(folder, source, ranks=None, weight=1, **ppo):
+    """The Rewards of a manifest whose one reward is the function f in `source`."""
+    (folder / STORED_NAMES["function"]).write_text(source)
+    ppo["rewards"] = [{"name": "r", "function": "r.py:f", "weight": weight}]
+    spec = parse_spec(harness.merged(harness.BASE_SPEC, {"phases": ["ppo"], "ppo": ppo}))
+    ranks = ranks or Ranks(0, 1, torch.device("cpu"), Heartbeat())
+    return Rewards(SimpleNamespace(spec=spec, ranks=ranks, input=lambda _: folder), codec=None)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A function's file is imported once for each folder name, so each test needs a name of its own."""
+    return Path(tempfile.mkdtemp(dir=tmp_path))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("groups", [[0, 0, 0, 1, 1, 1, 2, 2, 2], [7, 3, 7, 3, 3, 5, 7]], ids=["in order", "mixed"])
+def test_a_function_gets_whole_groups_on_any_number_of_ranks(folder, monkeypatch, groups, size):
+    source = "def f(prompts, **_):\n    return [prompts.count(prompt) for prompt in prompts]"
+    completions = [replace(completion("a", prompt=str(group)), group=group) for group in groups]
+    # The ranks run one after another. The first round collects what each sends, and the second delivers it.
+    sent = {}
+
+    def gather(ranks, value):
+        sent[ranks.rank] = value
+        if len(sent) < size:
+            raise BlockingIOError
+        return list(sent.values())
+
+    monkeypatch.setattr(Ranks, "gather", gather)
+    gang = [
+        function_rewards(folder, source, Ranks(rank, size, torch.device("cpu"), Heartbeat())) for rank in range(size)
+    ]
+    for rewards in gang:
+        with suppress(BlockingIOError):
+            rewards.score(completions)
+    for rewards in gang:
+        assert rewards.score(completions).totals.tolist() == [groups.count(group) for group in groups]
+    assert sum(map(len, sent.values())) == len(groups)
+    assert size == 1 or max(map(len, sent.values())) < len(groups)
+
+
+FAILING = """import asyncio, sys
+calls = []
+class Unprintable(Exception):
+    __str__ = None
+def wrap(cause):
+    raise OSError("the request failed") from cause
+async def f(prompts, **_):
+    calls.append(prompts)
+    {}
+    return [0] * len(prompts)
+"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "error", "message"),
+    [
+        ("(task := asyncio.create_task(asyncio.sleep(9))).cancel(); await task", InvalidData, "CancelledError"),
+        ("raise KeyboardInterrupt", InvalidData, "KeyboardInterrupt"),
+        ("raise BaseExceptionGroup('both', [SystemExit()])", InvalidData, "BaseExceptionGroup"),
+        ("raise Unprintable", InvalidData, r"Unprintable \(line 9\)"),
+        ("raise ConnectionResetError", Unreachable, "ConnectionResetError"),
+        ("raise TimeoutError", Unreachable, "TimeoutError"),
+        ("wrap(ConnectionRefusedError())", Unreachable, "OSError: the request failed"),
+        ("wrap(KeyError())", InvalidData, "OSError: the request failed"),
+        ("assert len(calls) > 1", Unreachable, "AssertionError.*A second call with the same responses succeeded"),
+        ("assert len(prompts) == 1", InvalidData, "AssertionError.*for 2 responses"),
+    ],
+)
+def test_whatever_a_function_raises_is_named_and_only_a_transient_error_is_retried(folder, statement, error, message):
+    with pytest.raises(error, match=f"^The reward r raised {message}") as caught:
+        function_rewards(folder, FAILING.format(statement)).score([completion("a"), completion("b")])
+    assert caught.value.outcome.retryable == (error is Unreachable)
+
+
+def test_a_file_that_is_cancelled_as_it_is_imported_is_named(folder):
+    with pytest.raises(InvalidSpec, match=r"r\.py cannot be imported: CancelledError"):
+        function_rewards(folder, "import asyncio\nraise asyncio.CancelledError")
+
+
+def test_a_child_that_a_function_forks_has_no_timer_and_does_not_return_into_the_trainer(folder):
+    source = """import os, signal, sys
+def f(**_):
+    if (child := os.fork()) == 0:
+        sys.exit(signal.getitimer(signal.ITIMER_PROF) != (0, 0))
+    return [os.waitpid(child, 0)[1]]
+"""
+    assert function_rewards(folder, source).score([completion("a")]).totals.tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("score", "settings", "accepted"),
+    [
+        (-sys.float_info.max, {"score": {"clip": 5}}, False),
+        (-1e100, {"score": {"clip": 5}}, True),
+        (-1e30, {"advantage": "grpo", "samplesPerPrompt": 2}, True),
+        (torch.finfo(torch.float32).min, {"advantage": "grpo", "samplesPerPrompt": 2}, False),
+        (1e18, {}, True),
+        (1e20, {}, False),
+        ([0, 1e20], {}, False),
+        (1e20, {"weight": 1e-20}, True),
+        (1e10, {"weight": -1e10}, False),
+    ],
+)
+def test_a_score_on_which_training_would_overflow_is_refused(folder, score, settings, accepted):
+    rewards = function_rewards(folder, f"def f(**_): return [{score}]", **settings)
+    if accepted:
+        assert rewards.score([completion("a")]).means == {"r": score}
+    else:
+        with pytest.raises(InvalidData, match=r"^The reward r gave .* for the response 'a' .* would overflow"):
+            rewards.score([completion("a")])
+
+
+@pytest.mark.parametrize("at_import", [True, False], ids=["at import", "in a call"])
+@pytest.mark.parametrize(
+    ("change", "look"),
+    [
+        ("torch.set_grad_enabled(False)", "torch.ones(1, requires_grad=True).exp().requires_grad"),
+        ("torch.set_default_dtype(torch.float64)", "torch.ones(1).element_size()"),
+        ("torch.set_default_device('meta')", "torch.ones(1).is_meta"),
+        ("torch.set_num_threads(torch.get_num_threads() + 1)", "torch.get_num_threads()"),
+        ("torch.set_autocast_enabled('cpu', True)", "(torch.ones(1, 1) @ torch.ones(1, 1)).element_size()"),
+        ("torch.set_float32_matmul_precision('medium')", "torch.get_float32_matmul_precision() == 'medium'"),
+        ("torch.use_deterministic_algorithms(True)", "torch.are_deterministic_algorithms_enabled()"),
+    ],
+)
+def test_a_functions_torch_settings_hold_for_it_and_not_for_the_trainer(folder, change, look, at_import):
+    top, inside = (change, "pass") if at_import else ("", change)
+    before = eval(look)
+    rewards = function_rewards(folder, f"import torch\n{top}\ndef f(**_):\n    {inside}\n    return [{look}]")
+    assert eval(look) == before
+    assert rewards.score([completion("a")]).means["r"] != before
+    assert eval(look) == before

@@ -1,4 +1,4 @@
-"""A phase's checkpoints: when to save one, which to resume from, and which to prune."""
+"""Decides when a phase saves a checkpoint, which checkpoint it resumes from, and which checkpoints it deletes."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Call each method on every rank. Only the leader has the fence."""
+    """Saves and loads `states`. Call each method on every rank. `fence` is None on every rank but rank 0."""
 
     def __init__(
         self, request: PhaseRequest, states: Mapping[str, Stateful], ranks: Ranks, fence: Fence | None
@@ -26,6 +26,7 @@ class Checkpointer:
         self.saved_step = 0
 
     def resume(self) -> None:
+        """Loads the newest undamaged checkpoint, if there are any. Raises InvalidData if all are damaged."""
         damaged: dict[int, str] = {}
         for step in self._ranks.from_leader(self._folder.checkpoint_steps):
             if damage := find_damage(self._folder.checkpoint(step), self._ranks):
@@ -44,18 +45,18 @@ class Checkpointer:
             for step, damage in damaged.items():
                 logger.warning(f"The checkpoint of step {step} is damaged ({damage}); using step {self.saved_step}.")
                 self._fence.remove(self._folder.checkpoint(step))
-            self._prune(self._fence)  # keep may have been lowered to make room
+            self._prune(self._fence)  # the user may have lowered checkpoint.keep to free space
             logger.info(f"Resuming after step {self.saved_step}.")
 
     def is_due(self, step: int) -> bool:
-        """By this rank's clock, so the ranks must still agree."""
+        """Returns whether a checkpoint is due by this rank's clock. Clocks differ, so ask every rank."""
         every = self._settings.every_steps
         return (
             bool(every and step % every == 0) or time.monotonic() >= self._saved_at + self._settings.every_minutes * 60
         )
 
     def save(self, step: int) -> float | None:
-        """Returns the seconds that it took, or None if this step is safe already."""
+        """Saves a checkpoint and returns the seconds that this took, or returns None if the step is saved already."""
         if step == self.saved_step:
             return None
         started, fence = time.monotonic(), self._fence
@@ -67,7 +68,7 @@ class Checkpointer:
             self._folder.checkpoints.mkdir(exist_ok=True)
             fence.publish(staged, self._folder.checkpoint(step))
             self._prune(fence)
-        # A rank that ended now would have torchrun kill the leader before it has published.
+        # If another rank exited here, rank 0 could be killed before it has published the checkpoint.
         self._ranks.barrier()
         self.saved_step, self._saved_at = step, time.monotonic()
         return self._saved_at - started

@@ -1,4 +1,8 @@
-"""One checkpoint's files (format 1): writing, verifying and reading them."""
+"""Writes, verifies and reads the files of one checkpoint.
+
+Format 1 has every earlier step's metrics and samples in state.json. Format 2 links to the files that hold them instead
+(see append_only.py). Both formats can be read.
+"""
 
 import errno
 import hashlib
@@ -14,28 +18,31 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from rlhf_api.outcomes import InvalidSpec
-from rlhf_trainer.checkpoints.state import Stateful
+from rlhf_trainer.checkpoints.state import HasFiles, Stateful
 from rlhf_trainer.runtime.ranks import Ranks
 from rlhf_trainer.storage.fence import sync
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "checkpoint.json"
 STATE = "state.json"
 
 
 def write_checkpoint(folder: Path, states: Mapping[str, Stateful], ranks: Ranks) -> None:
-    """Each rank writes what it holds. The marker comes last, once all have synced."""
+    """Has each rank write its tensor shards. checkpoint.json is written last, once every rank's files are on disk."""
     tensors = {
-        f"{owner}/{piece.name}@{piece.start}": piece.values.cpu()
+        f"{owner}/{shard.name}@{shard.start}": shard.values.cpu()
         for owner, state in states.items()
-        for piece in state.pieces()
-        if piece.saved and len(piece.values)
+        for shard in state.pieces()
+        if shard.saved and len(shard.values)
     }
     written = [folder / f"rank-{ranks.rank}.safetensors"]
     save_file(tensors, written[0])
     if ranks.is_leader:
         written.append(folder / STATE)
         written[1].write_text(json.dumps({owner: state.state_dict() for owner, state in states.items()}))
+        for state in states.values():
+            if isinstance(state, HasFiles):
+                state.save_files(folder)
     for file in written:
         sync(file)
     shares = ranks.gather({file.name: _digest(file) for file in written})
@@ -45,7 +52,7 @@ def write_checkpoint(folder: Path, states: Mapping[str, Stateful], ranks: Ranks)
 
 
 def find_damage(folder: Path, ranks: Ranks) -> str | None:
-    """Why the checkpoint cannot be trusted, the same on every rank. The ranks share the reading."""
+    """Returns what is wrong with a checkpoint, or None, on every rank. Each rank verifies some of the files."""
     damage = None
     try:
         marker = json.loads((folder / MARKER).read_bytes())
@@ -66,7 +73,7 @@ def find_damage(folder: Path, ranks: Ranks) -> str | None:
 
 
 def read_checkpoint(folder: Path, states: Mapping[str, Stateful]) -> None:
-    """Each rank reads the stretches that it now holds, from whichever files have them."""
+    """Loads `states` from a checkpoint. Each rank reads only its own shards, from whichever files overlap them."""
     with ExitStack() as files, torch.no_grad():
         stored: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         for path in sorted(folder.glob("rank-*.safetensors")):
@@ -75,21 +82,24 @@ def read_checkpoint(folder: Path, states: Mapping[str, Stateful]) -> None:
                 name, _, start = key.rpartition("@")
                 stored[name].append((int(start), file.get_slice(key)))
         for owner, state in states.items():
-            for piece in state.pieces():
-                name = f"{owner}/{piece.name}"
-                if _fill(piece.values, piece.start, stored[name]) != len(piece.values):
+            for shard in state.pieces():
+                name = f"{owner}/{shard.name}"
+                if _fill(shard.values, shard.start, stored[name]) != len(shard.values):
                     raise InvalidSpec(f"{folder} lacks part of {name}. Resume with the image that wrote it.")
     saved = json.loads((folder / STATE).read_bytes())
     for owner, state in states.items():
         state.load_state_dict(saved[owner])
+        if isinstance(state, HasFiles):
+            state.load_files(folder)
 
 
 def _fill(values: torch.Tensor, start: int, stored: list[tuple[int, Any]]) -> int:
+    """Copies the overlapping part of each stored shard into `values`, and returns the number of elements copied."""
     filled = 0
-    for stored_start, stretch in stored:
-        first, end = max(start, stored_start), min(start + len(values), stored_start + stretch.get_shape()[0])
+    for stored_start, shard in stored:
+        first, end = max(start, stored_start), min(start + len(values), stored_start + shard.get_shape()[0])
         if first < end:
-            values[first - start : end - start] = stretch[first - stored_start : end - stored_start]
+            values[first - start : end - start] = shard[first - stored_start : end - stored_start]
             filled += end - first
     return filled
 

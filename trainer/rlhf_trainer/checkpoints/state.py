@@ -1,39 +1,53 @@
-"""What a checkpoint is made of."""
+"""The interfaces through which an object has its state saved in a checkpoint."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class TensorShard:
-    """A stretch of a named, flattened tensor that this rank holds. It is saved from, and loaded into, in place.
+    """The contiguous part of a named, flattened tensor that this rank holds. Loading overwrites `values` in place.
 
-    A piece says nothing of ranks or ZeRO stages, so a checkpoint loads on any shape.
+    A shard is identified by the tensor's name and its first element, and not by a rank or a ZeRO stage. So a checkpoint
+    can be loaded on any number of ranks and under any ZeRO stage.
     """
 
     name: str
     start: int
     values: Tensor  # [elements]
-    saved: bool = True  # false where it is a copy of what some rank saves
+    saved: bool = True  # False for a duplicate of a shard that is saved elsewhere; the duplicate is only loaded
 
 
 class Stateful(Protocol):
-    """Whatever outlives a step."""
+    """An object whose state carries over from one step to the next, and so belongs in a checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values, the same on every rank."""
+        """Returns the state other than tensors, as JSON values. Rank 0's is saved, and every rank loads it."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called after the pieces have been filled."""
+        """Restores what `state_dict` returned. It is called after the tensor shards have been loaded."""
 
-    def pieces(self) -> Iterable[TensorShard]: ...
+    def pieces(self) -> Iterable[TensorShard]:
+        """Returns the tensor shards that this rank holds."""
+
+
+@runtime_checkable
+class HasFiles(Protocol):
+    """A Stateful object that also keeps files of its own in a checkpoint's folder, and verifies them itself."""
+
+    def save_files(self, checkpoint: Path) -> None:
+        """Adds the files to a checkpoint that is being written. It is called on rank 0 only."""
+
+    def load_files(self, checkpoint: Path) -> None:
+        """Tells the object which checkpoint is being loaded. It is called on every rank."""
 
 
 class PlainState:
-    """For a class whose whole state is the attributes named in `remembered`."""
+    """Implements Stateful for a class without tensors, by saving the attributes that `remembered` names."""
 
     remembered: tuple[str, ...] = ()
 

@@ -1,7 +1,7 @@
 """Attention over packed sequences, plugged into transformers' attention interface.
 
-A model loaded with `attn_implementation=IMPLEMENTATION` builds no mask. It hands each layer's queries, keys and
-values to the `layout` that the forward pass was given, which alone knows where one sequence ends.
+A model loaded with `attn_implementation=IMPLEMENTATION` builds no attention mask. Each layer passes its queries, keys
+and values to the `layout` argument of the forward pass, and the layout keeps sequences from attending to each other.
 """
 
 from collections.abc import Callable
@@ -16,29 +16,29 @@ from transformers import AttentionInterface
 
 IMPLEMENTATION = "rlhf_packed"
 
-VarlenKernel = Callable[..., Any]  # called as torch.nn.attention.varlen.varlen_attn is
-# By kind of device and type: those that have passed their check at start-up.
+VarlenKernel = Callable[..., Any]  # has the signature of torch.nn.attention.varlen.varlen_attn
+# The kernels that have passed the check in varlen.py at start-up, by device type and dtype.
 VARLEN_KERNELS: dict[tuple[str, torch.dtype], VarlenKernel] = {}
-VARLEN_WIDTHS = range(8, 257, 8)
+VARLEN_WIDTHS = range(8, 257, 8)  # the head dimensions that the kernel supports
 
 
 @dataclass(frozen=True)
 class Layer:
-    """What tells one attention layer from another."""
+    """The settings of one attention layer."""
 
     index: int
     scale: float | None
-    window: int | None  # a token sees this many, itself included
+    window: int | None  # the sliding window: a token attends to this many tokens, itself included
     softcap: float | None
 
 
 class Layout(Protocol):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[batch, heads, tokens, width] each -> [batch, tokens, heads, width]"""
+        """Computes attention: [batch, heads, tokens, head dim] each -> [batch, tokens, heads, head dim]."""
 
 
 class PackedLayout:
-    """One row that holds whole sequences end to end."""
+    """Sequence packing: a batch of one row, which holds whole sequences end to end with no padding."""
 
     def __init__(self, lengths: list[int]) -> None:
         self._lengths = lengths
@@ -48,7 +48,8 @@ class PackedLayout:
         kernel = VARLEN_KERNELS.get((query.device.type, query.dtype))
         if kernel and layer.softcap is None and query.shape[-1] in VARLEN_WIDTHS:
             return self._attend_at_once(kernel, layer, query, key, value)
-        # One call for each run of equally long sequences: a block-diagonal mask would cost the square of the whole row.
+        # Consecutive sequences of equal length are batched into one call. A block-diagonal mask would need only one
+        # call, but its cost is quadratic in the length of the whole row.
         runs = [(length, length * len(list(equal))) for length, equal in groupby(self._lengths)]
         parts = (tensor[0].split([tokens for _, tokens in runs], dim=1) for tensor in (query, key, value))
         outputs = []
@@ -59,7 +60,7 @@ class PackedLayout:
 
     def _attend_at_once(self, kernel: VarlenKernel, layer: Layer, *tensors: Tensor) -> Tensor:
         query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in tensors)
-        if (groups := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 wants a key for every head
+        if (groups := query.shape[1] // key.shape[1]) > 1:  # the kernel of torch 2.11 has no grouped-query mode
             key, value = (tensor[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2) for tensor in (key, value))
         if self._bounds is None:
             self._bounds = torch.tensor([0, *accumulate(self._lengths)], dtype=torch.int32, device=query.device)
@@ -71,11 +72,14 @@ class PackedLayout:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """As PackedLayout, but a prompt that several sequences share stands once. Only attention sees each whole."""
+    """A packed row in which a prompt that several sequences share appears only once.
+
+    The other layers run on this shorter row. For attention it is expanded to the full row, with every prompt repeated.
+    """
 
     whole: PackedLayout
-    distinct: Tensor  # [tokens here] where each is in the whole row
-    sources: Tensor  # [tokens of the whole row] where each is here
+    distinct: Tensor  # [tokens of the short row] each token's index in the full row
+    sources: Tensor  # [tokens of the full row] each token's index in the short row
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         by_token = (tensor[0].transpose(0, 1).index_select(0, self.sources) for tensor in (query, key, value))
@@ -84,7 +88,7 @@ class SharedLayout:
 
 
 def visible(layer: Layer, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """[queries, keys] whether each query may look at each key."""
+    """Returns the causal mask [queries, keys], which is True where a query may attend to a key."""
     distance = query_positions[:, None] - key_positions
     return (distance >= 0) & (distance < layer.window) if layer.window else distance >= 0
 
@@ -93,7 +97,7 @@ def attend_with_mask(layer: Layer, query: Tensor, key: Tensor, value: Tensor, ma
     groups = query.shape[1] // key.shape[1]
     if layer.softcap is None:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=groups > 1)
-    # The fused kernel cannot cap its scores.
+    # scaled_dot_product_attention has no soft-capping of attention scores, which Gemma 2 needs.
     key, value = (tensor.repeat_interleave(groups, dim=1) for tensor in (key, value))
     scores = (query @ key.mT).float() * (layer.scale or query.shape[-1] ** -0.5)
     scores = (scores / layer.softcap).tanh() * layer.softcap

@@ -1,4 +1,4 @@
-"""The model card that is saved with each model: where it came from, what it was trained on, and how it did."""
+"""Writes the model card of each saved model: its base model, training data, settings and held-out metrics."""
 
 import io
 import re
@@ -31,7 +31,7 @@ def model_card(request: PhaseRequest, metrics: dict[str, float], notes: list[str
 
 
 def exported_card(request: PhaseRequest) -> str:
-    """The final model's own, and the verdict that came after it was saved."""
+    """Returns the final model's card, with the verdict of the evaluate phase appended if the job has one."""
     card = (request.folder_of(request.spec.final_phase).model / "README.md").read_text(encoding="utf-8")
     judged = "evaluate" in phase_keys(request.spec, request.digests) and request.folder_of("evaluate").read_result()
     if not judged:
@@ -69,7 +69,7 @@ def _rounded(metrics: Mapping[str, float]) -> dict[str, Any]:
 
 
 def _block(facts: Mapping[Any, Any]) -> str:
-    """Indented, users' text stays text."""
+    """Returns the facts as YAML in an indented code block, so that a user's text is never rendered as Markdown."""
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style, yaml.representer.sort_base_mapping_type_on_output = False, False
     yaml.width = 2**20
@@ -78,7 +78,7 @@ def _block(facts: Mapping[Any, Any]) -> str:
 
 
 def scoring_notes(pooling: str, offset: float, codec: ChatTokenizer) -> list[str]:
-    """How to get this model's scores without our code, and where a plain classifier would differ."""
+    """Returns the card's paragraphs on how to get a reward model's scores with plain transformers."""
     prompt = "the chat template with its generation prompt" if codec.tokenizer.chat_template else "the prompt"
     end = codec.tokenizer.convert_ids_to_tokens(codec.end_token)
     notes = [

@@ -1,4 +1,4 @@
-"""Output heads. Each is a module that owns its weight, so that ZeRO-3 gathers it once for a whole pass."""
+"""Output heads. Each is a module that owns its weight, so that ZeRO-3 gathers the weight once for a whole pass."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Logits held at once. A CPU is fastest while they fit its cache; a GPU wants large products.
+# How many logits exist at once. A CPU is fastest when they fit its cache, and a GPU with large matrix products.
 CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**27}
-# For a slice in which every word is impossible.
+# The floor of a slice's largest logit. Without it, a slice whose logits are all -inf would give NaN.
 LOWEST_PEAK = -1e30
 
 
@@ -22,16 +22,17 @@ def entropy_of(logprobs: Tensor) -> Tensor:  # [tokens, vocabulary] -> [tokens]
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Takes the vocabulary a slice at a time, so that each weight is read once and few logits are ever held.
+    """Computes the targets' log-probabilities without ever holding the full [tokens, vocabulary] logits.
 
-    The backward pass computes each slice again.
+    It goes through the vocabulary one slice at a time, so each weight is read once. The backward pass recomputes each
+    slice's logits.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,  # [tokens, width]
-        weight: Tensor,  # [vocabulary, width]
+        hidden: Tensor,  # [tokens, hidden size]
+        weight: Tensor,  # [vocabulary, hidden size]
         bias: Tensor | None,
         targets: Tensor,  # [tokens]
         temperature: float,
@@ -40,9 +41,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:  # log-probs [tokens], entropies [tokens] (zeros unless asked for)
         picked = torch.zeros(len(targets), device=hidden.device)
         peaks, masses, moments = [], [], []
-        for words in _slices(hidden, weight):
-            logits = capped_logits(hidden, weight[words], None if bias is None else bias[words], softcap)
-            places, inside = _locate(targets, words)
+        for ids in _slices(hidden, weight):
+            logits = capped_logits(hidden, weight[ids], None if bias is None else bias[ids], softcap)
+            places, inside = _locate(targets, ids)
             picked = torch.where(inside, logits.gather(1, places)[:, 0], picked)
             peaks.append(logits.amax(1).clamp_(min=LOWEST_PEAK))
             shifted = logits.sub_(peaks[-1][:, None]).div_(temperature)
@@ -50,7 +51,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
             masses.append(weights.sum(1))
             if with_entropy:
                 moments.append(weights.mul_(shifted).nansum(1))
-        # Each is now [slices, tokens], and relative to its slice's peak.
+        # Combine the slices as in an online softmax. Each list stacks to [slices, tokens], and each mass and moment is
+        # relative to its own slice's largest logit.
         peak = torch.stack(peaks).amax(0)
         offsets, mass = (torch.stack(peaks) - peak) / temperature, torch.stack(masses)
         total = (mass * offsets.exp()).sum(0)
@@ -58,7 +60,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         if with_entropy:
             entropies = total.log() - ((torch.stack(moments) + mass * offsets) * offsets.exp()).sum(0) / total
         ctx.save_for_backward(hidden, targets, entropies, peak, total)
-        # ZeRO-3 swaps a parameter's storage between the passes, so hold the parameter itself.
+        # Not save_for_backward: ZeRO-3 replaces a parameter's storage between the forward and the backward pass.
         ctx.head = weight, bias, temperature, softcap, with_entropy
         ctx.set_materialize_grads(False)
         return (picked - peak) / temperature - total.log(), entropies
@@ -72,39 +74,39 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for words in _slices(hidden, weight):
-            logits = capped_logits(hidden, weight[words], None if bias is None else bias[words], softcap)
+        for ids in _slices(hidden, weight):
+            logits = capped_logits(hidden, weight[ids], None if bias is None else bias[ids], softcap)
             cap_slope = None if softcap is None else 1 - (logits / softcap).square()
             shifted = logits.sub_(peak[:, None]).div_(temperature)
             # With z the tempered logits: d log p(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H).
             factor = -upstream[:, None]
             if with_entropy and entropy_grad is not None:
                 factor = factor - entropy_grad[:, None] / temperature * (shifted + (entropies - total.log())[:, None])
-            places, inside = _locate(targets, words)
+            places, inside = _locate(targets, ids)
             grad = shifted.exp_().mul_(factor / total[:, None]).scatter_add_(1, places, (upstream * inside)[:, None])
             grad = (grad if cap_slope is None else grad.mul_(cap_slope)).to(hidden.dtype)
-            hidden_grad += grad @ weight[words]
+            hidden_grad += grad @ weight[ids]
             if weight_grad is not None:
-                torch.mm(grad.T, hidden, out=weight_grad[words])
+                torch.mm(grad.T, hidden, out=weight_grad[ids])
             if bias_grad is not None:
-                bias_grad[words] = grad.sum(0)
+                bias_grad[ids] = grad.sum(0)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None
 
 
 def _slices(hidden: Tensor, weight: Tensor) -> list[slice]:
-    # A power of two, which matrix kernels are fastest with.
-    words = 1 << max(CHUNK_ELEMENTS[hidden.device.type] // max(len(hidden), 1), 1).bit_length() - 1
-    return [slice(start, min(start + words, len(weight))) for start in range(0, len(weight), words)]
+    # The slice's size is a power of two, for which matrix kernels are fastest.
+    size = 1 << max(CHUNK_ELEMENTS[hidden.device.type] // max(len(hidden), 1), 1).bit_length() - 1
+    return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
 
-def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
-    """[tokens, 1] each target's place in the slice, or the nearest; and [tokens] whether it is in it."""
-    nearest = targets.clamp(words.start, words.stop - 1)
-    return (nearest - words.start)[:, None], nearest == targets
+def _locate(targets: Tensor, ids: slice) -> tuple[Tensor, Tensor]:
+    """Returns each target's index in the slice, clamped to it [tokens, 1], and whether it is in the slice [tokens]."""
+    nearest = targets.clamp(ids.start, ids.stop - 1)
+    return (nearest - ids.start)[:, None], nearest == targets
 
 
 class TokenHead(nn.Module):
-    """Shares the language model's output weights."""
+    """Returns log-probabilities and entropies from hidden states. It shares the weights of the model's LM head."""
 
     def __init__(self, linear: nn.Linear, softcap: float | None) -> None:
         super().__init__()
@@ -115,12 +117,12 @@ class TokenHead(nn.Module):
 
 
 class ScalarHead(nn.Module):
-    """One number for each token, in float32: bf16 would make close scores tie."""
+    """Returns a score or a value for each token. It computes in float32, because close scores would tie in bf16."""
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None = None) -> None:
         super().__init__()
         self.weight, self.bias = weight, bias
 
-    def forward(self, hidden: Tensor) -> Tensor:  # [tokens, width] -> [tokens]
+    def forward(self, hidden: Tensor) -> Tensor:  # [tokens, hidden size] -> [tokens]
         scores = (hidden.float() * self.weight.to(torch.float32, copy=True)).sum(-1)
         return scores if self.bias is None else scores + self.bias

@@ -1,4 +1,4 @@
-"""Loading Hugging Face models: from safetensors, and with remote code only where the spec asks."""
+"""Loads Hugging Face models, from safetensors only, and with remote code only if spec.trustRemoteCode is set."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from rlhf_trainer.models.lora import add_adapters
 from rlhf_trainer.models.networks import Policy, Scorer
 from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
 
-# Tested against a plain forward pass. A short probe cannot vouch for others: some differ only far into a sequence.
+# The model types whose packed forward pass is tested against transformers' own. Other types run unpacked. A quick check
+# at start-up could not replace this list, because some architectures differ only on long sequences.
 PACKED_FAMILIES = frozenset(
     {"gpt2", "opt", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text"}
     | {"mixtral", "qwen3_moe"}
@@ -22,7 +23,7 @@ PACKED_FAMILIES = frozenset(
 
 
 class UnusableModel(Exception):
-    pass
+    """A model cannot be used for its role. The message is a clause, such as "it has no tokenizer files"."""
 
 
 def read_config(folder: Path) -> Any:
@@ -36,7 +37,7 @@ def position_limit(config: Any) -> int | None:
 
 def can_pack(config: Any) -> bool:
     if TRUST_REMOTE_CODE.get() and getattr(config, "auto_map", None):
-        return False  # its own code may compute anything under a familiar model_type
+        return False  # remote code may implement another architecture under a known model_type
     # LongRoPE picks its frequencies from the longest sequence in the batch.
     return config.model_type in PACKED_FAMILIES and "longrope" not in str(getattr(config, "rope_parameters", ""))
 
@@ -57,7 +58,11 @@ def load_policy(folder: Path, dtype: torch.dtype, lora: Lora | None = None, with
 def load_scorer(
     folder: Path, dtype: torch.dtype, lora: Lora | None = None, random_head: bool = False, config: Any = None
 ) -> Scorer:
-    """A language model gets a new head: random for a reward model, and zero for a critic, whose values start at 0."""
+    """Loads a reward model or a critic.
+
+    A language model has no score head, so it gets a new one: random with `random_head`, for a reward model, and
+    otherwise zero, so that a critic's values start at 0.
+    """
     config = config or read_config(folder)
     config.num_labels = 1
     own_classes = getattr(config, "auto_map", None) or {}
@@ -89,10 +94,11 @@ def _load(auto: Any, folder: Path, dtype: torch.dtype, config: Any, attention: s
         trust_remote_code=TRUST_REMOTE_CODE.get(),
         output_loading_info=True,
     )
-    # The same function in one kernel. transformers spells it out in eight, and keeps most for the backward pass.
+    # torch's tanh GELU is the same function in one kernel. NewGELUActivation uses eight, and keeps most of their
+    # outputs for the backward pass.
     for name in [name for name, module in model.named_modules() if isinstance(module, NewGELUActivation)]:
         model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
-    # GPT-2 looks for its pad token in every batch, which waits for the GPU, only to warn of padding that we never add.
+    # GPT-2 searches every batch for its pad token in order to warn of padding. That syncs the GPU, and we never pad.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_, **__: None
     return model, set(findings["missing_keys"])
 

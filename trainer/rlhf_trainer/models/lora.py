@@ -1,4 +1,4 @@
-"""Low-rank adapters: adding them, switching them off to get the reference model, and merging them."""
+"""Adds LoRA adapters to a model, switches them off to get the reference model, and merges them for saving."""
 
 import logging
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from rlhf_api.training import Lora
 logger = logging.getLogger(__name__)
 
 
-# Of the adapters' change, by norm.
+# Warn if rounding the merged weights to 16 bits gives an error above this fraction of the adapters' change, by norm.
 MAX_ROUNDING = 0.25
 
 
 def linear_layers(model: Any) -> list[str]:
-    """The trunk's layers that can take an adapter."""
+    """Returns the names of the base model's linear layers, which are those that can take an adapter."""
     return [name for name, module in model.base_model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
 
 
@@ -48,9 +48,10 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 
 
 def merge_adapters(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The state of the plain model that computes the same as `model` does with `state`.
+    """Returns `state` with the adapters merged into the base weights, as the state dict of a model without adapters.
 
-    With adapters it is in float32: added to a 16-bit weight, most of a small change would round away.
+    The merged state is in float32, because most of a small change would round away when added to a 16-bit weight.
+    If the model has no adapters, `state` is returned as it is.
     """
     if not _adapted_layers(model):
         return state

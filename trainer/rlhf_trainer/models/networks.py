@@ -1,4 +1,4 @@
-"""The two kinds of network that we train or score with, as functions of a packed batch."""
+"""The two kinds of network, Policy and Scorer. Each wraps a Hugging Face model and takes a packed batch."""
 
 import copy
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from rlhf_trainer.models.heads import ScalarHead, TokenHead, entropy_of
 
 
 def run_trunk(model: Any, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """[batch, tokens] each -> [batch, tokens, width]"""
+    """Returns the last hidden states [batch, tokens, hidden size]. `tokens` and `positions` are [batch, tokens]."""
     output = model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout)
     hidden: Tensor = output.last_hidden_state
     return hidden
@@ -41,12 +41,13 @@ class Network(nn.Module):
         return super().train(False)
 
     def recompute_layers(self) -> None:
-        # transformers' own switch works only in training mode, which would bring dropout back.
+        """Turns on gradient checkpointing."""
+        # gradient_checkpointing_enable() only has an effect in training mode, which would turn dropout on.
         for layer in self.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_recomputed, layer.forward)
 
-    def _hidden(self, batch: Packed) -> Tensor:  # [tokens, width]
+    def _hidden(self, batch: Packed) -> Tensor:  # [tokens, hidden size]
         if not self.packs:
             sequences = batch.tokens.split(batch.lengths)
             return torch.cat([self.model.base_model(input_ids=row[None], use_cache=False)[0][0] for row in sequences])
@@ -62,7 +63,7 @@ class Network(nn.Module):
 def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
-    # The check compares shapes, and a ZeRO-3 parameter's changes as it is gathered and released.
+    # The determinism check compares shapes, and a ZeRO-3 parameter changes shape as it is gathered and released.
     return checkpoint(partial(forward, **options), *arguments, use_reentrant=False, determinism_check="none")
 
 
@@ -73,6 +74,8 @@ class PolicyOutput(NamedTuple):
 
 
 class Policy(Network):
+    """A causal language model that returns the log-probabilities of response tokens, and optionally their values."""
+
     def __init__(self, model: Any, with_value_head: bool = False) -> None:
         super().__init__(model)
         linear = model.get_output_embeddings()
@@ -84,7 +87,10 @@ class Policy(Network):
         self.eval()
 
     def unhooked_model(self) -> Any:
-        """A second tree of modules over the very same weights. Taken before DeepSpeed starts, it has no hooks."""
+        """Returns a copy of the model's modules that shares its weight tensors.
+
+        Call it before deepspeed.initialize, so that the copy has none of DeepSpeed's hooks.
+        """
         shared = {id(tensor): tensor for tensor in chain(self.model.parameters(), self.model.buffers())}
         return copy.deepcopy(self.model, memo=shared)
 
@@ -105,7 +111,7 @@ class Policy(Network):
         return PolicyOutput(logprobs, entropies, self.value_head(hidden if values_train_trunk else hidden.detach()))
 
     def _plain_pass(self, batch: Packed) -> tuple[Tensor, Tensor]:
-        """The general path: the model's own forward pass, on one sequence at a time."""
+        """Returns logits and hidden states for a model that cannot be packed, by running one sequence at a time."""
         outputs = [
             self.model(input_ids=row[None], use_cache=False, output_hidden_states=True)
             for row in batch.tokens.split(batch.lengths)
@@ -116,7 +122,7 @@ class Policy(Network):
 
 
 class Scorer(Network):
-    """A reward model or a critic: a sequence classifier with one label, read at every token."""
+    """A reward model or a critic: a sequence classifier with one label, whose head is applied at every token."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -129,8 +135,11 @@ class Scorer(Network):
         return getattr(self.model.config, "rlhf_pooling", "last")
 
     def forward(self, batch: Packed, before_tokens: bool = False) -> Tensor:
-        """[response tokens] the score once each is read, or with `before_tokens` the value of the state before it."""
-        # A policy can sample one of the unused ids that pad its embedding, which ours may lack.
+        """Returns the head's output at each response token [response tokens].
+
+        With `before_tokens`, it is taken one position earlier, which gives a critic's value of the state before it.
+        """
+        # A policy can sample the unused token ids that pad its embedding matrix. This model's matrix may be smaller.
         known = replace(batch, tokens=batch.tokens.clamp(max=self._last_token_id))
         hidden = self._hidden(known)[batch.predictor_index if before_tokens else batch.response_index]
         return self.head(hidden) - getattr(self.model.config, "rlhf_score_offset", 0.0)

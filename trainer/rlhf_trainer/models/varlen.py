@@ -1,4 +1,4 @@
-"""Turns on the GPU kernel that attends to all of a pack's sequences in one call, if it agrees with the plain path."""
+"""Turns on torch's variable-length attention kernel, after checking that it agrees with ordinary attention."""
 
 import logging
 
@@ -11,11 +11,12 @@ logger = logging.getLogger(__name__)
 
 
 LENGTHS = [1, 7, 150, 7]
-# Of the largest value. bf16 rounds to less than a hundredth, and a wrong mask is off by about 1.
+# As a fraction of the largest value. bf16's rounding error is below 0.01, and a wrong mask gives an error of about 1.
 TOLERANCE = 0.05
 
 
 def enable_varlen(device: torch.device, dtype: torch.dtype, kernel: VarlenKernel | None = None) -> None:
+    """Lets PackedLayout attend to all its sequences in one kernel call, or warns if the kernel fails the check."""
     key = device.type, dtype
     if kernel is None:
         if device.type != "cuda" or dtype == torch.float32:

@@ -1,4 +1,4 @@
-"""The figures by which two models' answers to the same prompts are compared."""
+"""The statistics with which evaluate compares two models' responses to the same prompts."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,7 +9,7 @@ from rlhf_api.verdict import wilson_interval
 
 
 def win_rate(before: Sequence[float], after: Sequence[float]) -> dict[str, float]:
-    """A tie counts as half."""
+    """Returns how often `after` scores higher, with a confidence interval and the counts. A tie is half a win."""
     signs = np.sign(np.subtract(after, before))
     rate = float(signs.mean() + 1) / 2
     low, high = wilson_interval(rate, len(signs))
@@ -18,9 +18,10 @@ def win_rate(before: Sequence[float], after: Sequence[float]) -> dict[str, float
 
 
 def length_share(gains: np.ndarray, growths: np.ndarray) -> float | None:
-    """Of the mean gain in reward, the part that a line through each prompt's growth in length and gain accounts for.
+    """Returns the fraction of the mean gain in reward that the change in response length explains.
 
-    The line's intercept is the gain at equal length. None where there is no gain to account for.
+    It fits a line to each prompt's gain in reward against its growth in length. The intercept is the gain at equal
+    length, and the rest of the mean gain is put down to length. Returns None if the mean gain is not positive.
     """
     if gains.mean() <= 0:
         return None
@@ -30,6 +31,6 @@ def length_share(gains: np.ndarray, growths: np.ndarray) -> float | None:
 
 
 def diversity(responses: Sequence[Sequence[int]]) -> float:
-    """The share of all the responses' token pairs that differ from each other, each one's first token included."""
+    """Returns distinct-2: the distinct token bigrams over all bigrams. A response's first token counts as one too."""
     pairs = [pair for response in responses for pair in pairwise([-1, *response])]
     return len(set(pairs)) / len(pairs)

@@ -1,8 +1,7 @@
-"""The verdict: the final model against the one that its last phase started from, on prompts that neither has seen."""
+"""The evaluate phase: compares the final model with its last phase's starting model, on held-out prompts."""
 
 import gc
-import time
-from contextlib import nullcontext
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -17,9 +16,11 @@ from rlhf_trainer.context import Context
 from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.tables import Table
 from rlhf_trainer.engine.runner import Runner
+from rlhf_trainer.loop import find_divergence, run_to_result
 from rlhf_trainer.models.loading import load_policy
 from rlhf_trainer.phases.comparison import diversity, length_share, win_rate
-from rlhf_trainer.rewards.weighted import Completion, Rewards, Scores
+from rlhf_trainer.rewards.completion import Completion
+from rlhf_trainer.rewards.weighted import Rewards, Scores
 from rlhf_trainer.rollout.actor import Sampler
 from rlhf_trainer.schedule import Stream, random_stream, seed_global_streams
 from rlhf_trainer.storage.fence import Fence
@@ -28,32 +29,33 @@ SIDES = ("before", "after")
 
 
 def evaluate(context: Context) -> Report:
-    request, ranks, started = context.request, context.ranks, time.monotonic()
-    with Fence(request.folder.path) if ranks.is_leader else nullcontext() as fence:
-        if (report := ranks.from_leader(request.folder.read_result)) is None:
-            metrics, samples = _compare(context)
-            report = request.report(Outcome.SUCCEEDED, str(Verdict.of(metrics)))
-            report = report.model_copy(update={"metrics": metrics, "seconds": time.monotonic() - started})
-            if fence:
-                fence.publish_text(
-                    "".join(sample.model_dump_json() + "\n" for sample in samples), request.folder.samples
-                )
-                fence.publish_text(report.model_dump_json(indent=2) + "\n", request.folder.result)
-    ranks.barrier()
-    return report
+    return run_to_result(context, partial(_run, context))
+
+
+def _run(context: Context, fence: Fence | None) -> Report:
+    request = context.request
+    metrics, samples = _compare(context)
+    problem = find_divergence(metrics, context)
+    if fence:
+        fence.publish_text("".join(sample.model_dump_json() + "\n" for sample in samples), request.folder.samples)
+    if problem:
+        # No metrics are reported: a win rate from a model with such outputs must not be read as a verdict.
+        return request.report(Outcome.DIVERGED, f"The models cannot be compared, because {problem}.")
+    return request.report(Outcome.SUCCEEDED, str(Verdict.of(metrics))).model_copy(update={"metrics": metrics})
 
 
 def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
     spec, table = context.spec, Table(context.input(EVALUATION_DATA), "eval")
-    # Shuffled, since the table has one source after another.
+    # The table lists one source after another, so without shuffling the first source could supply every prompt.
     shuffled = random_stream(spec.seed, Stream.VERDICT, 1).permutation(table.distinct_prompts(len(table)))
     rows, final = shuffled[: spec.evaluate.prompts].tolist(), context.model_of(spec.final_phase)
     prompts, codec = [table.segments(row)[0] for row in rows], ChatTokenizer(final, spec.data)
     temperature = spec.evaluate.temperature or (spec.ppo.temperature if "ppo" in spec.phases else 1.0)
-    # One model at a time. Both draw the same random numbers, so an answer differs only where the models do.
+    # Only one model is in memory at a time. Both sample with the same random numbers, so that their responses differ
+    # only where the models do.
     answers, logprobs = {}, {}
     for side, folder in {"after": final, "before": context.policy_before(spec.final_phase)}.items():
-        # Whole on every rank, as sampling needs it under any ZeRO stage.
+        # Every rank loads the whole model, because sampling needs all the weights under any ZeRO stage.
         policy = load_policy(folder, context.placement.dtype).requires_grad_(False).to(context.ranks.device)
         answers[side] = Sampler(policy.model, codec, context).sample(prompts, temperature, Stream.VERDICT, 0)
         logprobs[side] = _logprobs(Runner(policy, policy, context.placement), answers["after"], temperature)
@@ -67,7 +69,8 @@ def _compare(context: Context) -> tuple[dict[str, float], list[Sample]]:
         seed_global_streams(spec.seed, step, context.ranks.rank)
         completions = [Completion.of(item, note, codec) for item, note in zip(answers[side], notes, strict=True)]
         scores[side] = judges.score(completions)
-        if not scores[side].means and "evaluate" in spec.phases:  # unasked for, it must not fail a job
+        # An evaluation that the manifest did not ask for must not fail the job.
+        if not scores[side].means and "evaluate" in spec.phases:
             raise InvalidData(
                 f"None of spec.{spec.judges_section}.rewards applies to any held-out prompt, so there can be no "
                 "verdict. Check that the held-out rows have the columns that they read."
@@ -87,7 +90,9 @@ def _logprobs(runner: Runner, exchanges: list[Exchange], temperature: float) -> 
 def _figures(
     answers: dict[str, list[Exchange]], scores: dict[str, Scores], codec: ChatTokenizer, others: dict[str, float]
 ) -> dict[str, float]:
-    """The gate's comes first: a termination message that is too long loses its last metrics."""
+    """Returns the phase's metrics. win_rate comes first, because minWinRate needs it and a termination message that is
+    too long loses its last metrics.
+    """
     responses = {side: [item.response for item in answers[side]] for side in SIDES}
     lengths = {side: np.array([len(response) for response in responses[side]]) for side in SIDES}
     before, after = (scores[side].totals.numpy() for side in SIDES)
@@ -107,7 +112,7 @@ def _figures(
 
 
 def _judge_was_trained_on(context: Context) -> bool:
-    """Whether any judge is one of PPO's rewards, under whatever name, weight or path."""
+    """Returns whether any judge is also one of PPO's rewards, even under another name, weight or path."""
     spec, digests = context.spec, context.request.digests
     if "ppo" not in spec.phases:
         return False

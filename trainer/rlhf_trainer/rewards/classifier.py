@@ -1,4 +1,4 @@
-"""Any Hugging Face sequence classifier as a reward. It reads text, with its own tokenizer, template and limit."""
+"""The `model` reward: a Hugging Face sequence classifier, with its own tokenizer, chat template and length limit."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,17 +16,17 @@ from rlhf_trainer.models.loading import UnusableModel, position_limit, read_conf
 from rlhf_trainer.rewards.completion import Completion
 from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
 
-# A tokenizer without a limit reports a huge one.
+# A tokenizer with no length limit reports a model_max_length larger than this.
 NO_LIMIT = 10**9
 
 
 def is_ours(config: Any) -> bool:
-    """Whether a reward phase trained it, so that it is to be read just as it was then."""
+    """Returns whether a reward phase trained the model. Such a model is scored by trained.py, as in its training."""
     return hasattr(config, "rlhf_pooling")
 
 
 def label_index(config: Any, term: RewardTerm, field: str) -> int | None:
-    """None: the model's one output is the score."""
+    """Returns the index of the label whose probability is the score, or None if the model's only output is."""
     labels = {label: int(index) for index, label in config.id2label.items()}
     if term.label is None and len(labels) == 1:
         return None
@@ -38,7 +38,7 @@ def label_index(config: Any, term: RewardTerm, field: str) -> int | None:
 
 
 def check_classifier(folder: Path, term: RewardTerm, field: str) -> Any:
-    """Without reading its weights. Returns its config."""
+    """Checks that a model can serve as this reward, without loading its weights, and returns its config."""
     config = read_config(folder)
     if any(name.endswith(("ForCausalLM", "ForMaskedLM", "LMHeadModel")) for name in config.architectures or ()):
         raise UnusableModel(f"it is a {config.architectures[0]}, which has no trained head to score with")
@@ -63,10 +63,10 @@ class Classifier:
             raise InvalidSpec(f"{field}: {term.model} is not a trained classifier: its files lack {min(missing)}.")
         config, pad = self.model.config, self._tokenizer.pad_token_id
         self._label = label_index(config, term, field)
-        # RoBERTa's first positions are its padding's.
+        # RoBERTa reserves the position ids up to padding_idx, so fewer tokens fit than it has position embeddings.
         reserved = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", -1) + 1
         self._limit = min(self._tokenizer.model_max_length, (position_limit(config) or NO_LIMIT) - reserved)
-        # A decoder reads the last token that is not padding, so it can be padded only with one that no text ends in.
+        # A decoder scores the last token that is not padding. So texts are batched only if the pad token is not EOS.
         self._pads = pad is not None and pad == getattr(config, "pad_token_id", None) != self._tokenizer.eos_token_id
 
     @torch.no_grad()
@@ -102,7 +102,7 @@ class Classifier:
         else:
             text = prompt + item.text if isinstance(prompt, str) else f"{shown(item.prompt)}\nassistant: {item.text}"
         encoded = self._tokenizer(text, **options)
-        # A model cannot read nothing.
+        # A model fails on an empty sequence, so an empty text becomes one token.
         return encoded if encoded["input_ids"] else self._tokenizer(self._tokenizer.eos_token or ".")
 
     def _chat(self, item: Completion) -> str:
@@ -118,7 +118,7 @@ class Classifier:
 
 
 def _load_tokenizer(folder: Path) -> Any:
-    # Cut from the left, so that the response is the last to go.
+    # Truncate from the left, so that the prompt is cut before the response is.
     sides = {"truncation_side": "left", "padding_side": "right"}
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=TRUST_REMOTE_CODE.get(), **sides)
     if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -1,4 +1,4 @@
-"""What every kind of reward is given, and what it must return."""
+"""The input of every kind of reward, and the check of the scores that it returns."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,15 +11,21 @@ from rlhf_trainer.batch import Exchange
 from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.data.conversation import Prompt, as_given, from_note, shown
 
-Score = float | list[float] | None  # for the whole response, for each of its tokens, or not applicable
+# One number for the whole response, one number for each of its tokens, or None if the reward does not apply to it.
+Score = float | list[float] | None
+
+# The variance of the scores is computed in float64, where the square of about 1e154 overflows.
+MAX_SCORE = 1e100
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A sampled response with its prompt, as token ids and as text, and the other columns of the prompt's row."""
+
     exchange: Exchange
     prompt: Prompt
     text: str
-    ended: bool
+    ended: bool  # whether the response ends with a stop token, rather than at the length limit
     columns: dict[str, Any]
     group: int | None = None  # shared by the responses to one prompt; None puts the response in a group of its own
 
@@ -43,7 +49,10 @@ def describe_batch(batch: Sequence[Completion]) -> str:
 
 
 def keywords(completions: Sequence[Completion]) -> dict[str, list[Any]]:
-    """As TRL passes them: where a prompt was given as messages, its completion is a list of one message too."""
+    """Returns the keyword arguments of a reward function, as TRL passes them.
+
+    If a prompt was given as a list of messages, its completion is a list of one assistant message.
+    """
     prompts = [as_given(item.prompt) for item in completions]
     return {
         **{column: [item.columns[column] for item in completions] for column in completions[0].columns},
@@ -56,7 +65,8 @@ def keywords(completions: Sequence[Completion]) -> dict[str, list[Any]]:
     }
 
 
-def checked(score: Any, name: str, item: Completion) -> Score:
+def checked(score: Any, name: str, item: Completion, limit: float = MAX_SCORE) -> Score:
+    """Returns a reward's score as plain floats. Raises InvalidData unless each is a number within ±`limit`."""
     score = score.tolist() if hasattr(score, "tolist") else score
     if score is None:
         return None
@@ -70,6 +80,11 @@ def checked(score: Any, name: str, item: Completion) -> Score:
         if not _is_finite(number):
             raise InvalidData(
                 f"The reward {name} gave {number!r:.60}, which is not a finite number, for {item.describe()}."
+            )
+        if abs(float(number)) > limit:
+            raise InvalidData(
+                f"The reward {name} gave {float(number):.3g} for {item.describe()}. Training would overflow on a score "
+                f"beyond ±{limit:.3g}. To penalise a response, give it a score on the scale of the others, such as -10."
             )
     return list(map(float, score)) if is_dense else float(score)
 

@@ -1,56 +1,65 @@
-"""Users' reward functions: loading one, and checking what it returns."""
+"""Loads and calls a user's reward function, and turns its failures into messages."""
 
 import asyncio
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlhf_api.outcomes import InvalidData, InvalidSpec
+from rlhf_api.outcomes import InvalidData, InvalidSpec, Unreachable
 from rlhf_trainer.data.store import STORED_NAMES
+from rlhf_trainer.rewards.guard import TimeIsUp
+from rlhf_trainer.rewards.torch_settings import own_torch_settings
 
 OWN_ARGUMENTS = ("prompts", "completions", "completion_ids")
 
 
 def load_function(folder: Path, reference: str, field: str) -> Callable[..., Any]:
-    """`folder` holds the stored copy of the file that `reference` names."""
+    """Returns the function that `reference` names, as in "rewards.py:brevity". `folder` holds the file's copy."""
     file, _, name = reference.rpartition(":")
     module_spec = importlib.util.spec_from_file_location(
         f"rlhf_reward_{folder.name}", folder / STORED_NAMES["function"]
     )
     assert module_spec and module_spec.loader
-    # Several functions of one file share its module, and so any model that it loads.
+    # A file is imported once, so that its functions share any model that it loads.
     if (module := sys.modules.get(module_spec.name)) is None:
         module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
         try:
-            module_spec.loader.exec_module(module)
-        except (Exception, SystemExit) as error:
+            with own_torch_settings(folder):
+                module_spec.loader.exec_module(module)
+        except BaseException as error:
             del sys.modules[module_spec.name]
-            raise InvalidSpec(f"spec.{field}: {file} cannot be imported: {_describe(error)}") from None
+            failure = Unreachable if _is_transient(error) else InvalidSpec
+            raise failure(f"spec.{field}: {file} cannot be imported: {_describe(error)}") from None
     if not callable(function := getattr(module, name, None)):
         raise InvalidSpec(f"spec.{field}: {file} has no function called {name}.")
     return function
 
 
 def call_function(function: Callable[..., Any], name: str, arguments: dict[str, list[Any]]) -> list[Any]:
-    """What it gives for each response."""
-    count = len(arguments["prompts"])
+    """Calls a reward function, which may be async, and returns its score for each response."""
+    count, process = len(arguments["prompts"]), os.getpid()
     try:
         returned = function(**arguments)
         if inspect.iscoroutine(returned):
             returned = _event_loop().run_until_complete(returned)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise  # no fault of the function's, and worth another try
-    except (Exception, SystemExit) as error:
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+    except (torch.OutOfMemoryError, MemoryError, TimeIsUp):
+        raise  # these have outcomes of their own, OutOfMemory and Hung, which a cluster retries
+    except BaseException as error:  # SystemExit and asyncio.CancelledError are not Exceptions
+        if os.getpid() != process:  # a child that the function forked must not carry on as a second copy of this rank
+            os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
         traceback.print_exception(error)
-        raise InvalidData(f"The reward {name} raised {_describe(error)}") from None
-    values = returned.tolist() if hasattr(returned, "tolist") else returned
+        failure = Unreachable if _is_transient(error) else InvalidData
+        raise failure(f"The reward {name} raised {_describe(error)}") from None
     if not isinstance(values, Sequence) or isinstance(values, str) or len(values) != count:
         raise InvalidData(f"The reward {name} must return a list of {count} numbers, but returned {returned!r:.200}.")
     return list(values)
@@ -58,11 +67,24 @@ def call_function(function: Callable[..., Any], name: str, arguments: dict[str, 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for good: a function's clients and semaphores belong to the loop that first used them."""
+    """Returns the same event loop every time, because async clients and semaphores are bound to their first loop."""
     return asyncio.new_event_loop()
 
 
+def _is_transient(error: BaseException) -> bool:
+    """Returns whether the error is a lost connection or a timeout, or wraps one, as those of HTTP clients do."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return any(isinstance(link, ConnectionError | TimeoutError) for link in seen)
+
+
 def _describe(error: BaseException) -> str:
+    text = type(error).__name__
+    with suppress(Exception):  # the user's exception class may have a broken __str__
+        text += f": {error}"
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename).name == STORED_NAMES["function"]]
-    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+    return text + (f" (line {lines[-1]})" if lines else "")

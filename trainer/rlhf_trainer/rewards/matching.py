@@ -1,4 +1,4 @@
-"""Verifiable answers: 1 where a response's answer equals its row's, and 0 where it does not."""
+"""The `match` reward: 1 if the answer in a response equals the answer in a column of its row, and 0 otherwise."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,17 +8,24 @@ from fractions import Fraction
 from rlhf_api.rewards import Match
 from rlhf_trainer.rewards.completion import Completion, Reward
 
-# Bounded, so that no answer can ask for a number of a billion digits.
+# The digits are bounded and exponents are not accepted, so that "1e999999999" is never expanded into a number.
 _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3}){1,30}|\d{1,100})(\.\d{1,100})?|\.\d{1,100}|\d{1,100}/[1-9]\d{0,99})")
 
 
 def find_columns(wanted: str, columns: Collection[str]) -> list[str]:
-    """Letter case and outer spaces do not count, and each source may have its own."""
+    """Returns the columns called `wanted`, ignoring letter case and outer spaces, with an exact match first.
+
+    There can be several, because each data source may spell the name in its own way.
+    """
     return sorted((name for name in columns if name.strip().lower() == wanted.strip().lower()), key=wanted.__ne__)
 
 
 def canonical(answer: str) -> Fraction | str:
-    """1,000 is 1000 and $2.50 is 5/2. Other text loses its letter case, extra spaces and a closing full stop."""
+    """Returns the form in which answers are compared.
+
+    A number becomes its value: "1,000" is 1000 and "$2.50" is 5/2. Other text loses its letter case, extra spaces and
+    a closing full stop.
+    """
     text = " ".join(answer.split()).casefold().replace("\N{MINUS SIGN}", "-").removesuffix(".")
     number = text.replace("$", "").strip()
     return Fraction(number.replace(",", "")) if _NUMBER.fullmatch(number) else text

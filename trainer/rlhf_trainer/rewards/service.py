@@ -1,4 +1,4 @@
-"""A reward that a web service gives."""
+"""The `url` reward, which posts responses to a web service and retries when the service is busy."""
 
 import json
 import os
@@ -20,6 +20,7 @@ from rlhf_api.redaction import REDACTED, without_credentials
 from rlhf_api.renames import renamed_keywords
 from rlhf_api.rewards import RewardTerm
 from rlhf_trainer.rewards.completion import Completion, describe_batch, keywords
+from rlhf_trainer.rewards.groups import batches_of_groups
 from rlhf_trainer.runtime.heartbeat import Cancelled
 
 USUAL_TIMEOUT_SECONDS = 60.0
@@ -31,7 +32,8 @@ QUOTED_FROM_BYTES = 2**16
 POLL_SECONDS = 0.2
 RETRIED_STATUSES = frozenset({408, 429, *range(500, 600)})
 
-_JITTER = random.Random()  # the global stream is seeded, for reward functions
+# Ranks must not retry in step. The global stream is seeded, and forked ranks would share a Random's state.
+_JITTER = random.SystemRandom()
 
 
 def read_token(term: RewardTerm, field: str) -> str | None:
@@ -49,7 +51,7 @@ def read_token(term: RewardTerm, field: str) -> str | None:
 class Service:
     @renamed_keywords(pulse="beat")
     def __init__(self, term: RewardTerm, field: str, patience: float, beat: Callable[[], object]) -> None:
-        """`patience` is how long a whole share may take, in seconds, with all its retries."""
+        """`patience` is the time limit in seconds for scoring all of this rank's responses, retries included."""
         self._term, self._url, self._token = term, term.url or "", read_token(term, field)
         self._timeout, self._patience, self._beat = term.timeout_seconds or USUAL_TIMEOUT_SECONDS, patience, beat
         self._who = f"The reward {term.name} ({without_credentials(self._url)})"
@@ -58,16 +60,17 @@ class Service:
             self._session.mount(scheme, HTTPAdapter(pool_maxsize=term.concurrency))
 
     def __call__(self, share: Sequence[Completion]) -> list[Any]:
-        size, due = self._term.batch_size, time.monotonic() + self._patience
+        batches, due = batches_of_groups(share, self._term.batch_size), time.monotonic() + self._patience
         pool = ThreadPoolExecutor(self._term.concurrency)
         try:
-            batches = (share[start : start + size] for start in range(0, len(share), size))
-            asked = {pool.submit(self._ask, batch): batch for batch in batches}
+            contents = ([share[index] for index in batch] for batch in batches)
+            asked = {pool.submit(self._ask, batch): batch for batch in contents}
             while True:
                 done, waiting = wait(asked, POLL_SECONDS, FIRST_EXCEPTION)
                 answers = [request.result() for request in asked if request in done]
                 if not waiting:
-                    return list(chain.from_iterable(answers))
+                    scores = dict(zip(chain(*batches), chain(*answers), strict=True))
+                    return [scores[index] for index in range(len(share))]
                 if time.monotonic() > due:
                     late = next(batch for request, batch in asked.items() if request in waiting)
                     raise Unreachable(f"{self._who} had not scored all within {self._patience:g} s{_about(late)}")
@@ -98,7 +101,7 @@ class Service:
             try:
                 status, body, retry_after = self._post(content)
             except requests.RequestException as error:
-                # Its own words quote the query, which may hold a key.
+                # The exception's text is not shown, because it quotes the URL's query, which may hold an API key.
                 timed_out = "timed out" in str(error) or isinstance(error, requests.Timeout)
                 problem = (
                     f"gave no answer within {self._timeout:g} s" if timed_out else f"failed with {type(error).__name__}"
@@ -110,7 +113,7 @@ class Service:
         raise Unreachable(f"{self._who} {problem}, after {retries} retries{_about(batch)}")
 
     def _quote(self, body: bytes) -> str:
-        """An error page may repeat what it was sent."""
+        """Returns the start of a response body, without the token and the URL's query, which error pages may echo."""
         text = body[:QUOTED_FROM_BYTES].decode(errors="replace")
         for secret in filter(None, (self._token, self._url.partition("?")[2])):
             text = text.replace(secret, REDACTED)
@@ -123,15 +126,15 @@ class Service:
             headers={"Content-Type": "application/json"},
             auth=self._authorise if self._token else None,
             timeout=self._timeout,
-            allow_redirects=False,  # the token and the responses go to the address that was named, and no other
+            allow_redirects=False,  # a redirect would send the token and the responses to another address
             stream=True,
         ) as answer:
             body, due = bytearray(), time.monotonic() + self._timeout
-            # As it comes, since the timeout above only bounds the silence between two bytes.
-            while piece := _read_some(answer):
+            # requests' timeout only limits the wait between two bytes, so read in chunks and check the total time.
+            while chunk := _read_some(answer):
                 if time.monotonic() > due:
                     raise requests.Timeout
-                body += piece
+                body += chunk
                 if len(body) > MAX_ANSWER_BYTES:
                     raise InvalidData(f"{self._who} answered with more than {MAX_ANSWER_BYTES // 2**20} MiB.")
             return answer.status_code, bytes(body), answer.headers.get("Retry-After", "0")
@@ -142,7 +145,7 @@ class Service:
 
 
 def _seconds_until(retry_after: str) -> float:
-    """It is a number of seconds, or a date."""
+    """Returns the wait that a Retry-After header asks for. The header holds either seconds or a date."""
     for parse in (float, lambda date: parsedate_to_datetime(date).timestamp() - time.time()):
         with suppress(ValueError, OverflowError):
             return min(max(0.0, parse(retry_after)), MAX_RETRY_AFTER_SECONDS)

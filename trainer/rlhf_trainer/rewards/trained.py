@@ -1,4 +1,7 @@
-"""A model that a reward phase trained, read as it was then: packed, pooled as its config says, less its offset."""
+"""Scores responses with a model that a reward phase trained.
+
+The scores are computed as in training: on packed token ids, with the pooling and the offset in the model's config.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -25,7 +28,7 @@ def score_exchanges(runner: Runner, scorer: Scorer, exchanges: Sequence[Exchange
 
 
 def trained_reward(context: Context, folder: Path, policy_codec: ChatTokenizer) -> Reward:
-    """All ranks call it together, with every response."""
+    """Loads the model in `folder`. All ranks must call the returned function together, with every response."""
     scorer, codec = load_scorer(folder, context.placement.dtype), ChatTokenizer(folder, context.spec.data)
     frozen = Frozen(scorer, context.placement)
     positions = position_limit(scorer.model.config) or sys.maxsize
@@ -37,9 +40,10 @@ def trained_reward(context: Context, folder: Path, policy_codec: ChatTokenizer) 
                 prompt = codec.prompt(item.prompt)[0]
             except Unusable as reason:
                 raise InvalidData(f"The reward model cannot read {item.describe()}: {reason}.") from None
-            # Its tokenizer may need more tokens than the policy's, and what it does not read goes unjudged.
+            # This tokenizer may need more tokens than the policy's. Text that is cut off would go unscored, so the
+            # response is limited by the model's context length instead of by maxResponseTokens.
             return Exchange(prompt, codec.response(item.text, item.ended, limit=positions - len(prompt)))
-        # The model has only ever seen answers end with its own end token.
+        # The reward model was trained on responses that end with its own end token, which may not be the policy's.
         ending = [codec.end_token] if item.ended else item.exchange.response[-1:]
         return Exchange(item.exchange.prompt, item.exchange.response[:-1] + ending)
 

@@ -1,6 +1,6 @@
-"""The terms of a score, behind one signature: responses in, a score for each out, the same on every rank."""
+"""Scores responses with the weighted sum of a manifest's rewards. Every rank gets the same scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -13,29 +13,36 @@ from torch import Tensor
 from rlhf_api.outcomes import PhaseError
 from rlhf_api.pipeline import classifier_digest_name, function_digest_name
 from rlhf_api.rewards import SHARE_OF_STALL_TIMEOUT, RewardSection, RewardTerm
+from rlhf_api.training import Ppo
 from rlhf_trainer.context import Context
 from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
 from rlhf_trainer.models.loading import read_config
 from rlhf_trainer.rewards.classifier import Classifier, is_ours
-from rlhf_trainer.rewards.completion import Completion as Completion
-from rlhf_trainer.rewards.completion import Reward, Score, checked, keywords
+from rlhf_trainer.rewards.completion import MAX_SCORE, Completion, Reward, checked, keywords
 from rlhf_trainer.rewards.functions import call_function, load_function
+from rlhf_trainer.rewards.groups import equal_share, share_of_groups
 from rlhf_trainer.rewards.guard import guarded
 from rlhf_trainer.rewards.matching import match_reward
 from rlhf_trainer.rewards.service import Service
-from rlhf_trainer.rewards.trained import score_exchanges as score_exchanges
+from rlhf_trainer.rewards.torch_settings import own_torch_settings
+from rlhf_trainer.rewards.trained import score_exchanges as score_exchanges  # a released name of this module
 from rlhf_trainer.rewards.trained import trained_reward
 from rlhf_trainer.runtime.heartbeat import Cancelled
+
+# Given the completions, a rank and the number of ranks, returns the indices of the completions that the rank scores.
+ChooseShare = Callable[[Sequence[Completion], int, int], list[int]]
 
 
 @dataclass(frozen=True)
 class Scores:
     totals: Tensor  # [responses] the weighted sum
-    means: dict[str, float]  # of each term, before its weight, over the responses that it applies to
+    means: dict[str, float]  # each reward's unweighted mean, over the responses to which it applies
     dense: Tensor | None = None  # [tokens] the part of the totals that was given token by token
 
 
 class Rewards:
+    """The rewards of `ppo.rewards` or `evaluate.rewards`. Every rank calls `score` with all the completions."""
+
     def __init__(self, context: Context, codec: ChatTokenizer, section: RewardSection = "ppo") -> None:
         self._context, self._section, self._terms = context, section, context.spec.rewards(section)
         self._trained = cache(lambda folder: trained_reward(context, folder, codec))
@@ -46,7 +53,7 @@ class Rewards:
         totals, dense = (torch.zeros(size, dtype=torch.float64) for size in (len(lengths), sum(lengths)))
         means, is_dense = {}, False
         for term, reward in zip(self._terms, self._rewards, strict=True):
-            scores = _checked(reward, term.name, completions)
+            scores = reward(completions)
             sums = [sum(score) if isinstance(score, list) else score for score in scores]
             totals += term.weight * torch.tensor([score or 0.0 for score in sums], dtype=torch.float64)
             if applied := [score for score in sums if score is not None]:
@@ -58,38 +65,54 @@ class Rewards:
         return Scores(totals, means, dense if is_dense else None)
 
     def _build(self, index: int, term: RewardTerm) -> Reward:
+        """Returns a function that all ranks call with every completion, and that returns validated scores."""
         context, field = self._context, f"spec.{self._section}.rewards[{index}]"
         beat, stall = context.ranks.heartbeat.beat, context.spec.stall_timeout_seconds
         patience = stall * SHARE_OF_STALL_TIMEOUT
         if term.phase:
-            return self._trained(context.model_of(term.phase))
+            return self._validated(self._trained(context.model_of(term.phase)), term)
         if term.model:
             folder = context.input(classifier_digest_name(index, self._section))
             if is_ours(read_config(folder)):
-                return self._trained(folder)
-            return self._by_shares(_classifier_reward(context, folder, term, field), term)
+                return self._validated(self._trained(folder), term)
+            # A classifier scores each response by itself, so equal shares serve it better than whole groups.
+            return self._across_ranks(_classifier_reward(context, folder, term, field), term, equal_share)
         if term.url:
-            return self._by_shares(Service(term, field, patience, beat), term)
+            return self._across_ranks(Service(term, field, patience, beat), term, share_of_groups)
         code = match_reward(term.match) if term.match else self._function(index, term)
         search_seconds = (stall - patience) / 2
-        return self._by_shares(guarded(code, term.name, term.timeout_seconds or patience, search_seconds, beat), term)
+        reward = guarded(code, term.name, term.timeout_seconds or patience, search_seconds, beat)
+        return self._across_ranks(reward, term, share_of_groups)
 
     def _function(self, index: int, term: RewardTerm) -> Reward:
         field = function_digest_name(index, self._section)
-        function = load_function(self._context.input(field), term.function or "", field)
-        return lambda share: call_function(function, term.name, keywords(share))
+        folder = self._context.input(field)
+        function = load_function(folder, term.function or "", field)
 
-    def _by_shares(self, reward: Reward, term: RewardTerm) -> Reward:
-        """Each rank scores its share. A failure on any is raised on all."""
+        def reward(share: Sequence[Completion]) -> list[Any]:
+            with own_torch_settings(folder):
+                return call_function(function, term.name, keywords(share))
 
-        def attempt(share: Sequence[Completion]) -> Sequence[Any]:
-            try:
-                return _checked(reward, term.name, share)
-            except (PhaseError, Cancelled) as failure:
-                return [failure] * len(share)
+        return reward
+
+    def _validated(self, reward: Reward, term: RewardTerm) -> Reward:
+        weighted_limit = _largest_trainable_score(self._context.spec.ppo) if self._section == "ppo" else MAX_SCORE
+        limit = min(MAX_SCORE, weighted_limit / abs(term.weight)) if term.weight else MAX_SCORE
+        return lambda completions: [
+            checked(score, term.name, item, limit) for score, item in zip(reward(completions), completions, strict=True)
+        ]
+
+    def _across_ranks(self, reward: Reward, term: RewardTerm, choose_share: ChooseShare) -> Reward:
+        """Has each rank score a share of the completions. If the reward fails on any rank, every rank raises."""
+        ranks, validated = self._context.ranks, self._validated(reward, term)
 
         def score(completions: Sequence[Completion]) -> list[Any]:
-            scores = self._context.ranks.map_shares(attempt, completions)
+            indices = choose_share(completions, ranks.rank, ranks.size)
+            try:
+                own = validated([completions[index] for index in indices]) if indices else []
+            except (PhaseError, Cancelled) as error:
+                own = [error] * len(indices)
+            scores = ranks.merge(dict(zip(indices, own, strict=True)))
             if failure := next((score for score in scores if isinstance(score, Exception)), None):
                 raise failure
             return scores
@@ -97,8 +120,12 @@ class Rewards:
         return score
 
 
-def _checked(reward: Reward, name: str, completions: Sequence[Completion]) -> list[Score]:
-    return [checked(score, name, item) for score, item in zip(reward(completions), completions, strict=True)]
+def _largest_trainable_score(ppo: Ppo) -> float:
+    """Returns the size of weighted score beyond which PPO's float32 arithmetic, which ends at 3e38, would overflow."""
+    if ppo.score.normalize or ppo.score.clip is not None:
+        return MAX_SCORE  # these act in float64, before the conversion
+    # GRPO adds up a group's scores and then standardises them. The other methods square them, in a loss or a norm.
+    return 1e36 if ppo.advantage == "grpo" else 1e18
 
 
 def _classifier_reward(context: Context, folder: Path, term: RewardTerm, field: str) -> Reward:

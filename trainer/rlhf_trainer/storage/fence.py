@@ -1,8 +1,8 @@
 """Keeps an earlier launch, such as one on a node that was cut off, from damaging a phase's folder.
 
-Each launch works in a hidden folder of its own, and begins by taking every other launch's away. All that it publishes
-is renamed out of that folder, and all that it removes is first renamed into it. So once the folder is gone it can do
-neither, with no gap between the check and the act.
+Each launch has a private folder, `.launch-<random id>`, and begins by deleting those of all other launches. A launch
+publishes a file by renaming it out of its private folder, and deletes a file by first renaming it into that folder.
+Once a newer launch has deleted the folder, both renames fail. The rename is itself the check, so there is no race.
 """
 
 import os
@@ -16,10 +16,12 @@ from rlhf_api.outcomes import Interrupted
 
 
 class Fence:
+    """The right to change a phase's folder. Entering it revokes that right from every earlier launch."""
+
     def __init__(self, phase_folder: Path) -> None:
         self._phase_folder = phase_folder
         self._own = phase_folder / f".launch-{uuid.uuid4().hex}"
-        # A library that makes missing folders as it saves could bring ours back, but not this.
+        # save_pretrained creates missing folders, so it could recreate a deleted private folder, but not this file.
         self._token = self._own / "owner"
 
     def __enter__(self) -> Self:
@@ -37,19 +39,20 @@ class Fence:
             raise self._superseded() from None
 
     def check(self) -> None:
+        """Raises Interrupted if a newer launch has taken over the phase's folder."""
         if not self._token.exists():
             raise self._superseded()
 
     def new_path(self) -> Path:
-        """Where to write something that is to be published."""
+        """Returns an unused path in the private folder, at which to write a file or folder before publishing it."""
         return self._own / uuid.uuid4().hex
 
     def publish(self, staged: Path, target: Path) -> None:
-        """The target appears whole or not at all, even if the power fails."""
+        """Renames a staged file or folder to `target`, which appears whole or not at all, even if the power fails."""
         self.check()
         usual_mode = self._token.stat().st_mode
         for path in [*staged.glob("*"), staged]:
-            # safetensors writes for its owner alone, and a model is served by another user.
+            # safetensors makes files that only their owner can read, but a model server may run as another user.
             if path.is_file() and path.stat().st_mode != usual_mode:
                 path.chmod(usual_mode)
             sync(path)
@@ -71,6 +74,7 @@ class Fence:
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or folder to disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

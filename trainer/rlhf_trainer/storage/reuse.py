@@ -1,6 +1,5 @@
-"""spec.reuseFrom: taking a finished phase from another job's folder instead of training it."""
+"""Implements spec.reuseFrom, which copies a finished phase from another job's folder instead of training it."""
 
-import os
 import shutil
 from contextlib import suppress
 
@@ -9,18 +8,22 @@ from pydantic import ValidationError
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.runs import PhaseRequest, RunFolder
 from rlhf_api.spec import runs_as_gang
+from rlhf_trainer.storage.disk import link_or_copy
 from rlhf_trainer.storage.fence import Fence
 
 
 def reuse_phase(request: PhaseRequest, node_rank: int) -> Report | None:
-    """The phase's result, or None if it has to be run. The copy stands alone, so the other job may be deleted."""
+    """Copies the phase from the other job and returns its result, or returns None if the phase has to be run.
+
+    The copy does not refer to the other job's folder, so that job may be deleted afterwards.
+    """
     other = request.spec.reuse_from
     if other is None or not runs_as_gang(request.phase):
         gone = f"{request.folder.path} no longer holds its result."
         return request.report(Outcome.INVALID_SPEC, gone) if request.reuse_only else None
     source = RunFolder(request.runs_root / other).phase(request.phase, request.key)
     result = None
-    with suppress(ValidationError):  # damaged, so as good as missing
+    with suppress(ValidationError):  # a damaged result counts as a missing one
         result = source.read_result()
     if result is None or result.outcome != Outcome.SUCCEEDED:
         missing = f"spec.reuseFrom: {source.path} holds no finished phase. Is {other} on the same volume?"
@@ -30,7 +33,7 @@ def reuse_phase(request: PhaseRequest, node_rank: int) -> Report | None:
         with Fence(folder.path) as fence:
             for item in (source.model, source.ema_model, source.tensorboard):
                 if item.exists():
-                    staged = shutil.copytree(item, fence.new_path(), copy_function=_link_or_copy)
+                    staged = shutil.copytree(item, fence.new_path(), copy_function=link_or_copy)
                     fence.remove(folder.path / item.name)
                     fence.publish(staged, folder.path / item.name)
             for item in (source.metrics, source.samples, source.result):
@@ -38,10 +41,3 @@ def reuse_phase(request: PhaseRequest, node_rank: int) -> Report | None:
                     fence.publish_text(item.read_text(encoding="utf-8"), folder.path / item.name)
             fence.remove(folder.checkpoints)
     return result
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)  # a finished model is never changed
-    except OSError:
-        shutil.copyfile(source, target)

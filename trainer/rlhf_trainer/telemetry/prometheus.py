@@ -42,6 +42,8 @@ class _ProgressCollector(Collector):
 
 @contextmanager
 def serve(request: PhaseRequest, port: int, read: Callable[[], Progress]) -> Iterator[None]:
+    """Serves the progress that `read` returns: on every interface in a cluster, and on localhost otherwise."""
+
     class Handler(MetricsHandler):
         registry = CollectorRegistry()
         timeout = REQUEST_SECONDS

@@ -1,34 +1,53 @@
-"""Where metrics go: metrics.jsonl, TensorBoard, Weights & Biases, the log, and the progress that rank 0 shows."""
+"""Sends each step's metrics to the run folder, Weights & Biases, the log, and the progress that rank 0 serves."""
 
 import json
 import logging
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from torch.utils.tensorboard import SummaryWriter
-
-from rlhf_api.metrics import Progress, tensorboard_tag
+from rlhf_api.metrics import Progress
 from rlhf_api.runs import PhaseRequest, Sample, write_atomically
+from rlhf_trainer.checkpoints.append_only import Prefix
 from rlhf_trainer.checkpoints.state import PlainState
 from rlhf_trainer.storage.fence import Fence
+from rlhf_trainer.telemetry.files import StepFiles
 from rlhf_trainer.telemetry.prometheus import serve
 from rlhf_trainer.telemetry.wandb import tracking
 
 logger = logging.getLogger(__name__)
 
+Metrics = dict[str, float | None]  # None stands for a value that is not finite, since JSON has no NaN
+
 
 class Telemetry(PlainState):
-    """Every rank keeps the figures; only the leader, which has the fence, writes or serves them."""
+    """Records a phase's steps. Every rank keeps the latest metrics; only rank 0, which has the fence, writes files.
 
-    remembered = ("history",)
+    Earlier steps are kept in the files alone, so that neither memory nor a checkpoint grows with their number.
+    """
 
-    def __init__(self, request: PhaseRequest, fence: Fence | None, progress_file: Path | None) -> None:
-        self._request, self._fence, self._progress_file = request, fence, progress_file
+    remembered = ("first_evaluation",)
+
+    def __init__(
+        self,
+        request: PhaseRequest,
+        fence: Fence | None,
+        progress_file: Path | None,
+        beat: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`beat` is the heartbeat, which is called while a checkpoint's steps are restored."""
+        self._request, self._fence, self._progress_file, self._beat = request, fence, progress_file, beat
         self._progress = Progress(phase=request.phase, key=request.key)
         self._resources = ExitStack()
-        self.history: list[dict[str, Any]] = []
+        self._files: StepFiles | None = None
+        self.first_evaluation: Metrics | None = None  # step 0, which metrics.jsonl leaves out
+        # Set when a checkpoint is loaded, and used by `begin`.
+        self._checkpoint: Path | None = None
+        self._prefixes: dict[str, Prefix] = {}
+        self._format_1_history: list[dict[str, Any]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -40,42 +59,71 @@ class Telemetry(PlainState):
     def latest(self) -> dict[str, float]:
         return self._progress.metrics
 
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Reads the step, metrics and samples of every recorded step back from the phase's folder."""
+        samples = defaultdict(list)
+        for sample in self._request.folder.read_samples():
+            samples[sample.step].append(sample.model_dump(exclude_none=True))
+        return [{"step": step, "metrics": metrics, "samples": samples[step]} for step, metrics in self._read_steps()]
+
+    def state_dict(self) -> dict[str, Any]:
+        prefixes = self._files.prefixes if self._files else {}
+        return super().state_dict() | {"step": self._progress.step, "latest": self.latest, "files": prefixes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "history" in state:
+            self._format_1_history = state["history"]
+            return
+        super().load_state_dict(state)
+        self._progress = self._progress.model_copy(update={"step": state["step"], "metrics": state["latest"]})
+        self._prefixes = {name: Prefix(*prefix) for name, prefix in state["files"].items()}
+
+    def save_files(self, checkpoint: Path) -> None:
+        if self._files:
+            self._files.link_into(checkpoint)
+
+    def load_files(self, checkpoint: Path) -> None:
+        self._checkpoint = checkpoint
+
     def begin(self, total_steps: int) -> None:
-        """Writes the files afresh from the history, which leaves out any step that came after the checkpoint."""
+        """Starts new files that hold the steps up to the loaded checkpoint, and none of the steps after it."""
         self._progress = self._progress.model_copy(update={"total_steps": total_steps})
         if self._fence:
-            folder, hold = self._request.folder, self._resources.enter_context
-            # New files, so that an earlier launch that still has the old ones open writes to nothing.
-            for file in (folder.metrics, folder.samples):
-                self._fence.publish_text("", file)
-            self._fence.remove(folder.tensorboard)
-            self._lines = hold(folder.metrics.open("a", encoding="utf-8", buffering=1))
-            self._samples = hold(folder.samples.open("a", encoding="utf-8", buffering=1))
-            self._board = hold(SummaryWriter(str(folder.tensorboard), flush_secs=10))
-            self._track = hold(tracking(self._request))
-        for entry in self.history:
+            self._files = StepFiles(self._request, self._fence, self._resources)
+            if self._checkpoint:
+                self._files.restore(self._checkpoint, self._prefixes, self._beat)
+            self._files.publish()
+        for entry in self._format_1_history:
             self._write(**entry)
+            self._beat()
+        self._format_1_history = []
+        if not self._fence:
+            return
+        self._track = self._resources.enter_context(tracking(self._request))
+        if self._request.spec.tracking.wandb:
+            # W&B may lack some of the restored steps. `_track` skips those that it has.
+            for step, metrics in self._read_steps():
+                self._track(step, _finite(metrics))
+                self._beat()
         self._show()
-        if self._fence and self._request.metrics_port is not None:
+        if self._request.metrics_port is not None:
             self._resources.enter_context(serve(self._request, self._request.metrics_port, lambda: self._progress))
 
     def record(self, step: int, metrics: dict[str, float], samples: list[Sample]) -> None:
-        """Step 0 is the evaluation before training."""
-        entry: dict[str, Any] = {
-            "step": step,
-            # JSON has no NaN, so a figure that is not finite is written as null.
-            "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},
-            "samples": [sample.model_dump(exclude_none=True) for sample in samples],
-        }
-        self.history.append(entry)
+        """Records one step. Step 0 is the evaluation before training."""
+        stored = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         if self._fence:
             self._fence.check()
             figures = " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
             logger.info(f"{self._request.phase} step {step}/{self._progress.total_steps} {figures}")
-        self._write(**entry)
+        self._write(step, stored, [sample.model_dump(exclude_none=True) for sample in samples])
+        if self._fence:
+            self._track(step, _finite(stored))
         self._show()
 
     def record_checkpoint(self, step: int, seconds: float | None) -> None:
+        """Records how long a checkpoint took to save. `seconds` is None if nothing had to be saved."""
         if seconds is not None:
             self._progress = self._progress.model_copy(
                 update={"metrics": self.latest | {"checkpoint_seconds": seconds}}
@@ -87,15 +135,22 @@ class Telemetry(PlainState):
         if self._fence and self._progress_file:
             write_atomically(self._progress_file, self._progress.model_dump_json())
 
-    def _write(self, step: int, metrics: dict[str, float | None], samples: list[dict[str, Any]]) -> None:
-        finite = {name: value for name, value in metrics.items() if value is not None}
-        shown = finite if step else {f"{name}_before": value for name, value in finite.items()}
+    def _write(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+        shown = _finite(metrics)
+        if not step:
+            self.first_evaluation, shown = metrics, {f"{name}_before": value for name, value in shown.items()}
         self._progress = self._progress.model_copy(update={"step": step, "metrics": self.latest | shown})
-        if not self._fence:
+        if self._files:
+            self._files.append(step, metrics, samples)
+
+    def _read_steps(self) -> Iterator[tuple[int, Metrics]]:
+        if self.first_evaluation is None:
             return
-        if step:
-            self._lines.write(json.dumps({"step": step, **metrics}) + "\n")
-        self._samples.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
-        for name, value in finite.items():
-            self._board.add_scalar(tensorboard_tag(self._request.phase, name), value, step)
-        self._track(step, finite)
+        yield 0, self.first_evaluation
+        with self._request.folder.metrics.open("rb") as lines:
+            for metrics in map(json.loads, lines):
+                yield metrics.pop("step"), metrics
+
+
+def _finite(metrics: Metrics) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if value is not None}

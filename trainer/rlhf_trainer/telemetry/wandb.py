@@ -1,4 +1,4 @@
-"""Weights & Biases. Its troubles are never the training's: they are warned of, and the run folder has everything."""
+"""Logs metrics to Weights & Biases. A failure of W&B is only a warning, since the run folder has every metric."""
 
 import hashlib
 import importlib.util
@@ -28,9 +28,10 @@ def check_tracking(spec: Spec) -> None:
 
 @contextmanager
 def tracking(request: PhaseRequest) -> Iterator[Log]:
+    """Yields a function that logs one step to W&B. It does nothing unless spec.tracking.wandb is set."""
     run, first_step = _start(request) if request.spec.tracking.wandb else None, 0
     if run:
-        # One that goes on from a checkpoint has the steps up to there. Asking waits for W&B, so it is done once.
+        # A resumed W&B run already has the steps before run.step. Reading that blocks on W&B, so it is read once.
         with _only_warning():
             first_step = run.step
 
@@ -62,7 +63,7 @@ def _start(request: PhaseRequest) -> Any:
             job_type=request.phase,
             config=published_settings(request.spec, with_defaults=True),
             dir=request.folder.path,
-            # Only figures and settings leave: the log may hold credentials until the launcher has redacted it.
+            # Send only metrics and settings. A rank's output may hold credentials until the launcher redacts it.
             settings=wandb.Settings(
                 console="off",
                 disable_git=True,

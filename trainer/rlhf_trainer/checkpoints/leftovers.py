@@ -1,0 +1,32 @@
+"""Tells the user about checkpoints that take up space in the folders of phases that diverged."""
+
+import logging
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from rlhf_api.outcomes import Outcome
+from rlhf_api.runs import PhaseFolder, PhaseRequest
+from rlhf_trainer.checkpoints.siblings import SHARED_KEY_FILE
+
+logger = logging.getLogger(__name__)
+
+
+def warn_of_leftover_checkpoints(request: PhaseRequest) -> None:
+    """Warns once for each diverged run of this phase that still has checkpoints, under any cache key.
+
+    They are not deleted, because they may hold the only weights from before the divergence.
+    """
+    for folder in map(PhaseFolder, sorted(request.run.path.glob(f"{request.phase}-*"))):
+        with suppress(OSError, ValidationError):
+            if folder.checkpoint_steps() and (result := folder.read_result()) and result.outcome == Outcome.DIVERGED:
+                size = sum(file.stat().st_size for file in folder.checkpoints.glob("step-*/*"))
+                use = (
+                    "Only a run that differs from it in nothing but spec.ppo.guards can continue from them"
+                    if (folder.checkpoints / SHARED_KEY_FILE).exists()
+                    else "No run will continue from them"
+                )
+                logger.warning(
+                    f"{folder.checkpoints} holds {size / 2**20:,.1f} MiB of checkpoints of a run that diverged. "
+                    f"{use}. Delete that folder to free the space."
+                )
