@@ -1,8 +1,9 @@
-"""Our DPO loss, and GRPO's advantages and loss, beside those of TRL's own trainers on the same model and tokens.
+"""Compares our DPO loss, and our GRPO advantages and loss, with those of TRL's trainers on the same model and tokens.
 
     python benchmarks/agreement.py OUTPUT_FOLDER
 
-It installs TRL apart, runs again under that Python, and fails if a value or a gradient differs by more than 1e-5.
+The script installs TRL in a separate virtual environment, and runs itself again there. It fails if a value or a
+gradient differs by more than 1e-5.
 """
 
 import copy
@@ -26,7 +27,7 @@ from rlhf_trainer.models.loading import load_policy  # noqa: E402
 TOLERANCE = 1e-5
 PROMPTS = ["the film was", "a day", "so very quite the meal"]
 GROUP, LONGEST, BETA, CLIP_RANGES, TEMPERATURE = 4, 9, 0.3, (0.2, 0.28), 0.8
-# Our lossAverage and scaleGroups, and TRL's loss_type and scale_rewards.
+# Each row gives our lossAverage and scaleGroups, then the matching loss_type and scale_rewards of TRL.
 GRPO_VARIANTS = [
     ("token", True, "dapo", "group"),
     ("sequence", True, "grpo", "group"),
@@ -36,7 +37,7 @@ OPTIONS = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "rep
 
 
 def write_models(folder):
-    """The policy, the one that sampled, and the reference, each a little way from the one before."""
+    """Saves the reference, the old policy (which sampled) and the policy. Each is the previous model plus noise."""
     model = tiny.build_model()
     for name in ("reference", "old", "policy"):
         model.save_pretrained(folder / name)
@@ -84,7 +85,7 @@ def compare_grpo(folder, average, scale, loss_type, scale_rewards):
     scored = []
 
     def reward(prompts, completion_ids, **_):
-        # The first group's rewards are all equal.
+        # The first group's rewards are all equal, to cover a standard deviation of zero.
         scored[:] = [
             1.0 if text == PROMPTS[0] else sum(ids) % 7 / 3 for text, ids in zip(prompts, completion_ids, strict=True)
         ]
@@ -131,7 +132,7 @@ def compare_grpo(folder, average, scale, loss_type, scale_rewards):
     )
     terms = losses.policy_loss(logprobs, old, by_token, *CLIP_RANGES) + BETA * losses.kl_loss(logprobs, old, reference)
     if len(set(lengths)) < 2 or not 0 < losses.outside_clip_range(logprobs, old, *CLIP_RANGES).mean() < 1:
-        sys.exit("These responses are all of one length, or test only one side of the clip.")
+        sys.exit("The comparison is too weak: the responses have equal lengths, or all or no ratios are clipped.")
     return {"advantages": float((by_response - batch["advantages"]).abs().max())} | gaps(
         (weights * terms).mean(), model, theirs, peer.model
     )

@@ -1,4 +1,4 @@
-"""What a checkpoint costs beside a step, for PPO on distilgpt2 with a separate critic.
+"""Compares the time to save a checkpoint with the time of a step, for PPO on distilgpt2 with a separate critic.
 
 python benchmarks/checkpoint.py OUTPUT_FOLDER
 """

@@ -1,8 +1,8 @@
-"""The steps that PPO takes to reach a set reward, given token by token or as the same sum at the end.
+"""Counts the PPO steps to reach a target reward, with per-token rewards and with their sum given at the last token.
 
     python benchmarks/dense.py OUTPUT_FOLDER
 
-Each token that holds the letter e earns 1, and the level is half of the longest response.
+Each token that contains the letter e earns a reward of 1. The target is half the maximum response length.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from measure import run_measured, write_job
 from synthetic import write_synthetic_pairs
 
 SEEDS = (1, 2, 3)
-# The model, its longest response, and its settings.
+# Each case gives the model, the maximum response length in tokens, and the PPO settings.
 CASES = {
     "tiny": ("model", 64, {"maxSteps": 200, "batchSize": 16, "learningRate": 1e-3, "critic": {"learningRate": 1e-2}}),
     "distilgpt2": (
@@ -33,7 +33,7 @@ def final(completion_ids, **_):
 
 
 def write_tiny_model(folder):
-    """Two layers, 1,000 synthetic words of which a tenth hold an e, and an EOS that is as rare as any of them."""
+    """Saves a two-layer model with 1,000 synthetic words. A tenth contain an e, and EOS is as rare as any one word."""
     sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
     import tiny
 

@@ -1,4 +1,4 @@
-"""The peak memory of a rank, beside the estimate that `rlhf inspect` shows.
+"""Compares a CPU rank's measured peak memory with the estimate that `rlhf inspect` shows.
 
     python benchmarks/memory.py OUTPUT_FOLDER
 
@@ -21,7 +21,7 @@ from rlhf_cli.inspection import setup_of
 GPT2, LLAMA, NEOX = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
 FP32, TWO_RANKS = {"precision": "fp32"}, {"precision": "fp32", "processesPerNode": 2}
 GRPO = {"advantage": "grpo", "samplesPerPrompt": 8}
-# The model, the phase and its settings.
+# Each case gives the model, the phase to measure, and that phase's settings.
 CASES = {
     "ppo": (GPT2, "ppo", {}),
     "ppo, shared trunk": (GPT2, "ppo", {"critic": {"shared": True}}),
@@ -43,7 +43,7 @@ CASES = {
 
 
 def write_manifest(folder, model, phase, settings, precision="bf16", **other_fields):
-    """Earlier phases take one step with LoRA, only to leave the models that `phase` needs."""
+    """Writes a job that ends with `phase`. Earlier phases take one LoRA step, only to produce the models it needs."""
     data = {"evalFraction": 0, "shareRows": True, "maxPromptTokens": 64, "maxResponseTokens": 32}
     brief = {"maxSteps": 1, "batchSize": 2, "lora": {}}
     earlier = {"ppo": {"reward": brief}, "evaluate": {"sft": brief, "reward": brief}}.get(phase, {})
@@ -61,7 +61,7 @@ def write_manifest(folder, model, phase, settings, precision="bf16", **other_fie
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path)
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="where a case names none")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="for cases that set none")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     arguments = parser.parse_args()
     folder, lines = arguments.output, []

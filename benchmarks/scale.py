@@ -1,9 +1,9 @@
-"""The operator with many RLHFJobs, on the real API server.
+"""Measures the operator's latency, CPU, memory and API writes with many RLHFJobs, against a real API server.
 
     python benchmarks/scale.py 100 1000
 
 It needs a disposable cluster, named by KUBECONFIG, on which no other operator runs. The operator runs on this machine.
-Jobs and pods are real, but no node takes the pods: their states are written here.
+The Jobs and pods are real, but the pods are never scheduled: this script writes their status, in place of a kubelet.
 """
 
 import argparse
@@ -68,7 +68,7 @@ class Api:
         await self.call("PATCH", "pods", f"/{pod['metadata']['name']}/status", **options)
 
     async def writes(self):
-        """By anyone, to the kinds that the operator writes. Its Lease is not among them."""
+        """Returns the API server's count of writes, by any client, to the kinds that the operator writes but Leases."""
         async with self.session.get("/metrics") as answer:
             return int(sum(map(float, WRITES.findall(await answer.text()))))
 
@@ -80,7 +80,7 @@ async def until(look, pause=0.2, seconds=300):
 
 
 async def quiet(operator):
-    """Returns once it leads, and has had nothing in its queue for three looks."""
+    """Waits until the operator is the leader, and its work queue has been empty in three polls in a row."""
     calm = 0
     while calm < 3:
         text = await asyncio.to_thread(operator.metrics)
@@ -97,7 +97,7 @@ def peak_mib(operator):
 
 
 async def hand_over(api, pod, appeared):
-    """Seconds from the end of a job's prepare pod to its next Job."""
+    """Marks an RLHFJob's prepare pod as succeeded, and returns the seconds until the next phase's Job appears."""
     request = json.loads(pod["metadata"]["annotations"]["rlhf.dev/request"])
     message = json.dumps({"phase": "prepare", "key": request["key"], "outcome": "Succeeded", "digests": DIGESTS})
     ended, following = time.monotonic(), f"{request['name']}-sft-1"
@@ -138,7 +138,7 @@ async def measure(api, count, rest):
         await asyncio.gather(*(api.set_pod(pod, "Running", {"running": {}}) for pod in list(pods.values())))
         while any(job["status"].get("phase") != "prepare" for job in await api.items("rlhfjobs")):
             await asyncio.sleep(3)
-        # The Job controller has its own backlog of writes.
+        # Wait out the Job controller's backlog of writes, which would otherwise be counted as the operator's.
         writes = None
         while writes != (writes := await api.writes()):
             await asyncio.sleep(5)
@@ -179,14 +179,14 @@ async def run(port, namespace, count, rest):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("counts", type=int, nargs="+", help="numbers of jobs")
+    parser.add_argument("counts", type=int, nargs="+", help="how many RLHFJobs to create in each run")
     parser.add_argument("--rest", type=int, default=130, help="seconds in which to count writes (default: %(default)s)")
     arguments = parser.parse_args()
     Kubectl("default")("apply", "--server-side", "--force-conflicts", "-k", ROOT / "crds")
     for count in arguments.counts:
         kubectl = Kubectl(f"rlhf-scale-{uuid.uuid4().hex[:6]}")
         kubectl("create", "namespace", kubectl.namespace)
-        # An unbound claim would be an Event every 15 s. Nothing ever mounts this volume.
+        # An unbound claim would cause an Event every 15 s, and so add writes. Nothing ever mounts this volume.
         volume = {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "1Gi"}, "hostPath": {"path": "/unused"}}
         volume["storageClassName"] = kubectl.namespace
         kubectl.apply(

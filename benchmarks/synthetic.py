@@ -12,7 +12,7 @@ def write_rows(path, rows):
 
 
 def write_synthetic_pairs(path, count, prompt=(12, 12), answer=(8, 8)):
-    """`prompt` and `answer` are the fewest and the most words of each."""
+    """Writes `count` preference pairs. `prompt` and `answer` each give the fewest and the most words of that text."""
     generator = random.Random(0)
 
     def text(lengths):

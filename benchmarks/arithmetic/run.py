@@ -1,4 +1,4 @@
-"""GRPO on sums of two numbers, and the held-out accuracy before and after it, by plain transformers.
+"""Trains by GRPO to add two numbers, and measures held-out accuracy before and after with plain transformers.
 
 python benchmarks/arithmetic/run.py OUTPUT_FOLDER
 """
@@ -23,12 +23,12 @@ from rlhf_api.runs import PhaseFolder
 from rlhf_api.verdict import with_interval
 
 HELD_OUT = 128
-# The job's limit, and one within which a model that explains itself can also finish.
+# Response lengths in tokens: the job's own limit, and a longer one that lets a model explain before it answers.
 LIMITS = (16, 96)
 
 
 def write_sums(folder):
-    """No held-out sum is trained on in either order."""
+    """Writes train.csv and test.csv, and returns the test rows. If 3 + 5 is held out, 5 + 3 is not trained on."""
     generator = random.Random(0)
     sums = [generator.sample(pair, 2) for pair in combinations_with_replacement(range(2, 50), 2)]
     generator.shuffle(sums)

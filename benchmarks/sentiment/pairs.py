@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def preference(positive, negative):
-    """The prompt is the words that open both, but never the last of either."""
+    """Returns a preference pair. Its prompt is the reviews' common opening words, leaving each at least one word."""
     words = (re.findall(r"\s*\S+", review)[:-1] for review in (positive, negative))
     prompt = "".join(word for word, _ in takewhile(lambda both: both[0] == both[1], zip(*words, strict=False)))
     return {"prompt": prompt, "chosen": positive.removeprefix(prompt), "rejected": negative.removeprefix(prompt)}

@@ -38,7 +38,7 @@ def held_out_prompts(run):
 
 
 def continue_prompts(model, tokenizer, prompts, new_tokens):
-    """Samples from the whole distribution, as PPO does."""
+    """Returns a sampled response to each prompt, as token ids. As in PPO, there is no top-k or top-p cut."""
     torch.manual_seed(0)
     responses = []
     for start in range(0, len(prompts), BATCH):

@@ -1,4 +1,4 @@
-"""Where a PPO step's time goes, ours beside TRL's and the floor."""
+"""Draws a PPO step's seconds in rollout, scoring and update, for our trainer and TRL, with the floor from floor.py."""
 
 from matplotlib.figure import Figure
 

@@ -1,4 +1,4 @@
-"""The least time that a PPO step's matrix products could take on this machine."""
+"""Computes the floor: the least time that a PPO step's matrix products could take on this machine."""
 
 import os
 import time
@@ -10,7 +10,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def matrix_flops(precision, threads=None):
-    """The best rate of a large product."""
+    """Returns the FLOP/s of the fastest of eight large matrix products."""
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     left, right = torch.randn(2, size, size, device=device).to(DTYPES[precision])
     usual, seconds = torch.get_num_threads(), []
@@ -24,7 +24,11 @@ def matrix_flops(precision, threads=None):
 
 
 def step_flops(policy, scorer, tokens, new_tokens):
-    """Sampling, the reference, the reward model, and a forward and backward pass of actor and critic. No attention."""
+    """Returns the FLOPs of a PPO step's matrix products, leaving out attention.
+
+    It counts one forward pass each for sampling, the reference and the reward model, and a forward and a backward pass
+    (together three times a forward pass) for the actor and the critic.
+    """
     (trunk, head), (scorer_trunk, _) = _matrix_weights(policy), _matrix_weights(scorer)
     return 2 * ((1 + 1 + 3) * (trunk * tokens + head * new_tokens) + (1 + 3) * scorer_trunk * tokens)
 

@@ -1,4 +1,4 @@
-"""TRL's side, run by the Python that TRL is installed for: peer.py TASK_JSON. It writes each step's figures."""
+"""Trains with TRL and writes each step's figures. Run it with a Python that has TRL: peer.py TASK_JSON."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-# It is there for our side. accelerate would import it, which would count towards TRL's memory.
+# DeepSpeed is installed only for our trainer. accelerate would import it, which would count towards TRL's memory.
 sys.modules["deepspeed"] = None
 
 import torch  # noqa: E402
@@ -21,7 +21,7 @@ from transformers import (  # noqa: E402
 
 TASK = json.loads(Path(sys.argv[1]).read_text())
 DTYPE = {"fp32": torch.float32, "bf16": torch.bfloat16}[TASK["precision"]]
-# Its fastest: no recomputation, and in bf16 no float32 copy of the weights.
+# TRL's fastest settings: no gradient checkpointing, and in bf16 no float32 master weights.
 COMMON = {
     "output_dir": str(Path(TASK["output"]).with_suffix("")),
     "use_cpu": not torch.cuda.is_available(),
@@ -32,7 +32,7 @@ COMMON = {
     "save_strategy": "no",
     "disable_tqdm": True,
 }
-# Sequences in one pass of its update, in tokens as ours are by default.
+# The most tokens in one micro-batch of TRL's PPO update. It equals our default microBatchTokens.
 MICRO_BATCH_TOKENS = 8192
 
 
@@ -43,7 +43,7 @@ def now():
 
 
 class Clock(TrainerCallback):
-    """Books the time since the last mark to the part of the step that has just ended."""
+    """Times each step. `mark("rollout")`, for example, adds the time since the last mark to the step's rollout."""
 
     def __init__(self):
         self.steps, self.current, self._last = [], Counter(), 0.0
@@ -66,7 +66,7 @@ def load(kind, folder, **options):
     model.config.pad_token_id = TASK["pad"]
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0  # as ours has it
+            module.p = 0.0  # our trainer turns dropout off too
     return model
 
 
@@ -76,7 +76,7 @@ def ppo(tokenizer, clock):
     generate, whiten = ppo_trainer.batch_generation, ppo_trainer.masked_whiten
 
     def timed_generation(*arguments):
-        clock.mark("update")  # it collects garbage after the last step's end
+        clock.mark("update")  # TRL collects garbage between two steps
         generated = generate(*arguments)
         clock.mark("rollout")
         return generated
@@ -134,9 +134,9 @@ def grpo(tokenizer, clock):
 def supervised(tokenizer, clock):
     from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
-    # What its group_by_length does to a large dataset. Its packing needs FlashAttention, which a CPU lacks.
+    # Sorted as TRL's group_by_length would sort a large dataset. TRL's packing needs FlashAttention, and so a GPU.
     rows = sorted(TASK["rows"], key=lambda row: -len(row[0]) - max(map(len, row[1:])))
-    # The first step is not timed. Ours is an average one, so TRL's should be too.
+    # The first step is not timed. Our first batch has an average length, so TRL starts from the middle to match.
     middle = len(rows) // TASK["batch_size"] // 2 * TASK["batch_size"]
     rows = rows[middle:] + rows[:middle]
     options = COMMON | {
@@ -153,7 +153,7 @@ def supervised(tokenizer, clock):
         model = load(AutoModelForCausalLM, TASK["model"])
     elif TASK["method"] == "dpo":
         records = [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), row, strict=True)) for row in rows]
-        DPOTrainer._prepare_dataset = lambda _, dataset, *__, **___: dataset  # it is tokenised already
+        DPOTrainer._prepare_dataset = lambda _, dataset, *__, **___: dataset  # the rows are already tokenised
         kind, settings = partial(DPOTrainer, ref_model=load(AutoModelForCausalLM, TASK["model"])), DPOConfig(**options)
         model = load(AutoModelForCausalLM, TASK["model"])
     else:

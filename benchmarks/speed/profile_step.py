@@ -1,8 +1,8 @@
-"""Where the third step of a job's last phase spends its time, by kind of kernel, on one rank.
+"""Profiles the third step of a job's last phase on one rank, and prints its time by kind of kernel.
 
     THP_MEM_ALLOC_ENABLE=1 torchrun --standalone benchmarks/speed/profile_step.py OUTPUT_FOLDER/work/fixed
 
-The folder is one that run.py has left. Its job.yaml may be edited first.
+The argument is a case's work folder, left by run.py. To profile other settings, edit its job.yaml first.
 """
 
 import sys

@@ -1,8 +1,8 @@
-"""Times our trainer beside TRL's, in turns, on the same models, tokens, threads and precision.
+"""Times our trainer and TRL's in alternating runs, on the same models, tokens, threads and precision.
 
     python benchmarks/speed/run.py OUTPUT_FOLDER --transcripts harmless-base/test.jsonl.gz
 
-It writes speed.json and speed.png. A run of some cases replaces those in the folder, and keeps the others.
+It writes speed.json and speed.png. With --cases, it replaces only those cases' results in speed.json.
 """
 
 import argparse
@@ -40,7 +40,7 @@ STEP_FIGURES = ("rollout_seconds", "score_seconds", "update_seconds", "tokens", 
 
 
 def summarise(runs, first):
-    """Steps before the `first`, counted from 0, only warm up."""
+    """Returns medians and ranges over one trainer's runs. The `first` steps of each run are left out as warm-up."""
     steps = [step for run in runs for step in run["steps"][first:]]
     seconds = [step["step_seconds"] for step in steps]
     figures = {"steps": len(steps), "median": statistics.median(seconds), "least": min(seconds), "most": max(seconds)}
@@ -63,11 +63,11 @@ class Cases:
         self._arguments, self._folder, self._workloads = arguments, arguments.output.absolute(), {}
 
     def beside_peer(self, name, precision):
-        """PPO and GRPO in seconds a step; the others in tokens a second, without padding."""
+        """Compares with TRL: PPO and GRPO in seconds a step, and the others in tokens a second, without padding."""
         peer = install_peer(self._folder, CURRENT_PEER if name in ("grpo", "dpo") else PPO_PEER)
         workload, steps = self._workload(name), self._arguments.steps
         results = self._in_turns(
-            first=int(name != "dpo"),  # our first step of DPO makes every pass of the reference
+            first=int(name != "dpo"),  # our first DPO step includes all the reference model's passes
             ours=lambda: workload.ours(precision, steps),
             trl=lambda: workload.peer(peer, precision, steps),
         )
@@ -93,7 +93,7 @@ class Cases:
         return results | {"ratio": round(results["full"]["median"] / results["lora"]["median"], 2)}
 
     def prepare(self):
-        """The smallest file shows what does not depend on the rows."""
+        """Times the prepare phase on files of three sizes. The smallest shows the fixed cost of starting."""
         results = {}
         for rows in (100, 100_000, 1_000_000):
             folder = self._new_folder("prepare")
@@ -113,7 +113,8 @@ class Cases:
     def _workload(self, name):
         if name not in self._workloads:
             folder = self._new_folder(name)
-            self._workloads[name] = Workload(folder, *WORKLOADS[name](folder, self._arguments.transcripts))
+            options = {"tiny": True} if self._arguments.tiny else {}
+            self._workloads[name] = Workload(folder, *WORKLOADS[name](folder, self._arguments.transcripts, **options))
         return self._workloads[name]
 
     def _new_folder(self, name):
@@ -141,12 +142,15 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--transcripts", type=Path, help="a file of Anthropic's hh-rlhf, for ragged and for pairs")
+    parser.add_argument("--transcripts", type=Path, help="an hh-rlhf .jsonl.gz, for ragged, sft, reward and dpo")
     on_cpu = [name for name in CASES if not name.startswith("gpu")]
     parser.add_argument("--cases", nargs="+", choices=CASES, default=on_cpu, help="default: all but those for a GPU")
-    parser.add_argument("--rounds", type=int, default=2, help="turns of each side (default: %(default)s)")
-    parser.add_argument("--steps", type=int, default=4, help="PPO steps in a turn, at least 2 (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each trainer (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=4, help="PPO steps in a run, at least 2 (default: %(default)s)")
+    parser.add_argument("--tiny", action="store_true", help="shrink the GPU cases, to try them on a CPU")
     arguments = parser.parse_args()
+    if arguments.tiny and set(arguments.cases) & set(on_cpu):
+        parser.error("--tiny applies only to the cases gpu-opt and gpu-llama")
     if {"ragged", "sft", "reward", "dpo"} & set(arguments.cases) and not arguments.transcripts:
         parser.error("the cases ragged, sft, reward and dpo need --transcripts")
     cases, file = Cases(arguments), arguments.output / "speed.json"

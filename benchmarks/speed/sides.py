@@ -1,4 +1,4 @@
-"""One timed run of a workload: ours through `rlhf run`, and TRL's on the tokens and models that ours prepared."""
+"""Times one run of a workload: our trainer through `rlhf run`, or TRL on the tokens and models that we prepared."""
 
 import json
 import os
@@ -7,22 +7,32 @@ import site
 import subprocess
 import sys
 import venv
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import torch
-from measure import measure, write_job
+from measure import RLHF, measure, write_job
 
 from rlhf_api.pipeline import POLICY_MODEL
 from rlhf_api.runs import PhaseFolder
 from rlhf_trainer.data.tables import Table
 
-PPO_PEER = "trl==1.12.0"  # its last release with PPO
+PPO_PEER = "trl==1.12.0"  # TRL's last release with PPO
 CURRENT_PEER = "trl==1.20.0"
 
 
 def install_peer(parent, peer):
-    """An environment of its own, which borrows ours for torch and transformers so that both sides run the same."""
+    """Returns a Python that has `peer`, such as trl==1.12.0. That is this Python, if it already has that version.
+
+    Otherwise TRL is installed in a virtual environment under `parent`, which shares this environment's packages so
+    that both trainers run on the same torch and transformers.
+    """
+    name, version = peer.split("==")
+    with suppress(metadata.PackageNotFoundError):
+        if metadata.version(name) == version:
+            return Path(sys.executable)
     folder = parent / peer.replace("==", "-")
     python = folder / "bin" / "python"
     if not (folder / "installed").exists():
@@ -38,7 +48,7 @@ def install_peer(parent, peer):
 class Workload:
     folder: Path
     spec: dict
-    pad: int  # a token that TRL may pad with
+    pad: int  # a token id that TRL may pad with
 
     @property
     def phase(self):
@@ -66,8 +76,8 @@ class Workload:
         for earlier in self.run.glob(f"{self.phase}-*"):
             shutil.rmtree(earlier)
         prepared = self.run.exists()
-        command = [Path(sys.executable).with_name("rlhf"), "run", manifest, "--output", self.run.parent]
-        # The file is created as the loop begins.
+        command = [*RLHF, "run", manifest, "--output", self.run.parent]
+        # This file is created as the training loop begins, so its appearance marks the end of start-up.
         metrics = self.run / self.phase / "metrics.jsonl"
         figures = self._measure([*command, "--processes", str(ranks)], cores, ranks, metrics.exists)
         if not prepared:
@@ -100,7 +110,7 @@ class Workload:
 
     def _measure(self, command, cores=None, ranks=1, has_begun=lambda: False):
         allowed = sorted(os.sched_getaffinity(0))[:cores]
-        # What our launcher sets for itself, TRL gets too.
+        # Our launcher sets these variables for our trainer, so TRL gets them too.
         shared = {"OMP_NUM_THREADS": str(max(len(allowed) // ranks, 1)), "THP_MEM_ALLOC_ENABLE": "1"}
         environment, in_use = os.environ | shared | {"HF_HUB_DISABLE_TELEMETRY": "1"}, []
 

@@ -1,36 +1,20 @@
-"""What is timed: each workload is a manifest with its models and data, in a folder of its own."""
+"""The workloads to time. Each writes its models and data to a folder, and returns a job spec and a pad token id."""
 
 import gzip
 import json
 import random
 import re
 
-import torch
 from huggingface_hub import snapshot_download
+from random_models import PAD_TOKEN_ID, write_random_model
 from synthetic import WORDS, write_rows, write_synthetic_pairs
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-# Two control characters, which distilgpt2 never writes. With the first as its EOS, every response has its full length.
+# The token ids of two control characters, which distilgpt2 never generates. With the first as its EOS, every response
+# reaches the length limit. The second is TRL's pad token.
 UNWRITTEN_TOKENS = 188, 189
 # A trainer that groups by length sorts this many batches at a time.
 SORTED_BATCHES = 50
-
-_OPT = {"model_type": "opt", "num_hidden_layers": 24}
-SHAPES = {
-    "opt-1.3b": {**_OPT, "hidden_size": 2048, "ffn_dim": 8192, "num_attention_heads": 32},
-    "opt-350m": {**_OPT, "hidden_size": 1024, "ffn_dim": 4096, "num_attention_heads": 16},
-    "llama-0.5b": {
-        "model_type": "llama",
-        "num_hidden_layers": 24,
-        "hidden_size": 1280,
-        "intermediate_size": 3584,
-        "num_attention_heads": 20,
-        "num_key_value_heads": 4,
-        "tie_word_embeddings": True,
-    },
-}
-VOCABULARY = 50272
 
 
 def fixed(folder, _):
@@ -46,7 +30,7 @@ def fixed(folder, _):
 
 
 def grouped(folder, _):
-    """As `fixed`, but 8 responses to each of 4 prompts, scored by a function. The reference stays."""
+    """GRPO on the model of `fixed`: 8 responses to each of 4 prompts, with a reward function and a reference model."""
     spec, pad = fixed(folder, None)
     write_rows(folder / "prompts.jsonl", ({"prompt": _synthetic(16 * row, row)} for row in range(1, 5)))
     (folder / "reward.py").write_text("def score(completions, **_):\n    return [len(text) for text in completions]\n")
@@ -59,7 +43,7 @@ def ragged(folder, transcripts):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer, prompts = AutoTokenizer.from_pretrained(_download(name)), []
     for row in _pairs(transcripts):
-        # The template opens the first turn and closes the last, so the turns between are written in its words.
+        # The chat template adds the markers around the whole prompt, so only the turns inside need them written out.
         text = row["prompt"].removeprefix("\n\nHuman: ").removesuffix("\n\nAssistant:")
         for speaker, role in {"Human": "user", "Assistant": "assistant"}.items():
             text = text.replace(f"\n\n{speaker}: ", f"<|im_end|>\n<|im_start|>{role}\n")
@@ -72,7 +56,11 @@ def ragged(folder, transcripts):
 
 
 def supervised(phase, folder, transcripts, batches=7, size=16):
-    """Batches taken evenly from rows sorted by length, so that a peer which groups by length pads as little as ever."""
+    """SFT, DPO or the reward model on hh-rlhf.
+
+    The batches are taken at even intervals from many rows sorted by length. So TRL, which groups rows by length, pads
+    as little as it would on a large dataset.
+    """
     name = "distilbert/distilgpt2"
     tokenizer = AutoTokenizer.from_pretrained(_download(name))
 
@@ -87,23 +75,21 @@ def supervised(phase, folder, transcripts, batches=7, size=16):
     return {"model": name, "phases": [phase], "data": data, phase: {"batchSize": size}}, UNWRITTEN_TOKENS[1]
 
 
-def from_config(policy, scorer, folder, _):
-    """Random weights, and 32 prompts of 256 tokens with 256 new ones. It needs no network."""
-    words = ["<eos>", "<pad>", *WORDS]
-    words += [f"w{number}" for number in range(VOCABULARY - len(words))]
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token=words[-1]))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+def from_config(policy, scorer, folder, _, tiny=False):
+    """PPO on models with random weights, so that no network is needed: 32 prompts of 256 tokens, and 256 new tokens.
+
+    With `tiny`, the models and the batch are small enough for a CPU, and the figures mean nothing.
+    """
     for name in {policy, scorer}:
-        config = AutoConfig.for_model(**SHAPES[name], vocab_size=VOCABULARY, eos_token_id=0, pad_token_id=1)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / name)
-        PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(folder / name)
-    spec = _ppo(folder, policy, [_synthetic(256, row) for row in range(32)], 256, 256)
+        write_random_model(folder / name, name, tiny)
+    count, tokens = (4, 8) if tiny else (32, 256)
+    spec = _ppo(folder, policy, [_synthetic(tokens, row) for row in range(count)], tokens, tokens)
     spec["reward"]["baseModel"] = scorer
-    return spec, 1
+    return spec, PAD_TOKEN_ID
 
 
 def _ppo(folder, model, prompts, prompt_tokens, response_tokens):
-    """Every step answers all the prompts, so that neither trainer's shuffling matters."""
+    """Returns a PPO spec in which every step answers all the prompts, so that neither trainer's shuffling matters."""
     write_rows(folder / "prompts.jsonl", ({"prompt": prompt} for prompt in prompts))
     write_synthetic_pairs(folder / "pairs.jsonl", 2)
     sources = [{"path": "prompts.jsonl", "use": ["ppo"]}, {"path": "pairs.jsonl", "use": ["reward"]}]
@@ -118,7 +104,7 @@ def _ppo(folder, model, prompts, prompt_tokens, response_tokens):
 
 
 def _pairs(transcripts):
-    """hh-rlhf's rows in a random order, each cut before its last answer."""
+    """Yields hh-rlhf's rows in a seeded random order, each split into a prompt and its two last answers."""
     with gzip.open(transcripts, "rt") as lines:
         rows = list(map(json.loads, lines))
     random.Random(0).shuffle(rows)

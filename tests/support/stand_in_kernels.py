@@ -1,4 +1,4 @@
-"""What a CPU lacks of the GPU path, written from torch's documentation of each."""
+"""CPU stand-ins for torch's variable-length attention kernel and CUDA graphs, written from its documentation."""
 
 from itertools import pairwise
 
@@ -7,12 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-# These move data between the host and the device, which a capture forbids.
+# On a GPU these operations move data between the host and the device, which is forbidden while a graph is captured.
 TRANSFERS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.lift_fresh}
 
 
 def varlen_attn(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, scale, window_size):
-    """[tokens, heads, width] each."""
+    """Computes attention within each packed sequence. query, key and value are [tokens, heads, head dim]."""
     assert query_bounds.dtype == torch.int32 and torch.equal(query_bounds, key_bounds)
     assert longest_query == longest_key == query_bounds.diff().max()
     assert query.shape == key.shape == value.shape
@@ -40,7 +40,10 @@ class _Recorder(TorchDispatchMode):
 
 
 def capture(run, _):
-    """As a CUDA graph does, a replay repeats the kernels on the same memory, and runs none of the Python."""
+    """Records the torch operations of `run`, and returns a function that replays them.
+
+    As with a CUDA graph, a replay repeats the operations on the same memory and runs none of the Python code.
+    """
     run()
     with _Recorder() as recorder:
         run()

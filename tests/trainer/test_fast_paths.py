@@ -1,9 +1,11 @@
-"""Each shortcut gives what the long way does. On a CPU, stand-ins play the GPU's kernel and its graphs."""
+"""Each fast path gives the same results as plain transformers.
+
+These tests run on a CPU, with stand-ins for the FlashAttention kernel and CUDA graphs. test_gpu.py uses the real ones.
+"""
 
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,7 +13,8 @@ import harness
 import naive
 import stand_in_kernels
 import tiny
-from rlhf_trainer.batch import Exchange, Packed
+from fast_path_cases import DRAWS, PROMPTS, SHARING, STOPS, CountingCapture, assert_sampled_naively, warnings_in
+from rlhf_trainer.batch import Packed
 from rlhf_trainer.engine.runner import Runner
 from rlhf_trainer.models import attention, loading
 from rlhf_trainer.models.varlen import enable_varlen
@@ -19,13 +22,6 @@ from rlhf_trainer.rollout import cache, decoders, engine, graphs
 from rlhf_trainer.rollout.engine import RolloutEngine
 
 CPU = torch.device("cpu")
-PROMPTS = [[7], [0, 0, 9, 4], [5, 6, 7, 8, 9, 10, 11, 12, 13], [20, 19]] * 3
-DRAWS = np.random.default_rng(3).random((len(PROMPTS), 10))
-STOPS = [0, 4, 5]
-SHARING = [Exchange(prompt, [11, 0, 5, 6, 13, 21, 8][: 1 + row]) for row, prompt in enumerate(PROMPTS[:7])]
-EXPERTS = ("mixtral", "qwen3_moe")
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 @pytest.fixture(scope="module", params=tiny.PACKED_FAMILIES)
@@ -37,16 +33,6 @@ def folder(request, tmp_path_factory):
 def _no_kernel_outlives_a_test():
     yield
     attention.VARLEN_KERNELS.clear()
-
-
-def assert_sampled_naively(folder, responses):
-    plain = naive.load_language_model(folder)
-    for prompt, response, draws in zip(PROMPTS, responses, DRAWS, strict=True):
-        every = naive.distributions(plain, prompt, response.tokens, 1.0).detach()
-        drawn = [int((row.exp().cumsum(0) <= draw).sum()) for row, draw in zip(every, draws, strict=False)]
-        assert response.tokens == drawn
-        assert response.logprobs == pytest.approx(every[range(len(drawn)), drawn].tolist(), abs=1e-4)
-        assert drawn[-1] in STOPS or len(drawn) == len(draws)
 
 
 @pytest.mark.parametrize("kernel", [None, stand_in_kernels.varlen_attn], ids=["by sequence", "at once"])
@@ -83,13 +69,28 @@ def test_a_faulty_attention_kernel_is_turned_off(kernel, capsys):
     assert "WARNING: Variable-length attention is off" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("capture", [None, stand_in_kernels.capture], ids=["eager", "replayed"])
-def test_responses_that_wait_for_a_slot_match_naive_sampling(folder, capture, monkeypatch, capsys):
+@pytest.mark.parametrize("replayed", [False, True], ids=["eager", "replayed"])
+def test_responses_that_wait_for_a_slot_match_naive_sampling(folder, replayed, monkeypatch, capsys):
+    """Every packed family keeps its graphs, the mixtures of experts too: their routing reads nothing back in Python."""
     monkeypatch.setitem(cache.MAX_SLOTS, "cpu", 5)
     monkeypatch.setattr(graphs, "LENGTH_STEP", 8)
-    rollouts = RolloutEngine(loading.load_language_model(folder, torch.float32), STOPS, 6, capture)
+    capture = CountingCapture(stand_in_kernels.capture)
+    model = loading.load_language_model(folder, torch.float32)
+    rollouts = RolloutEngine(model, STOPS, 6, capture if replayed else None)
     assert_sampled_naively(folder, rollouts.sample(PROMPTS, DRAWS, temperature=1.0))
-    assert folder.name in EXPERTS or "WARNING" not in capsys.readouterr().out
+    assert warnings_in(capsys.readouterr().out) == []
+    assert bool(capture.replays) == replayed
+
+
+def test_experts_that_read_their_routing_on_the_host_lose_graphs_with_one_warning(tmp_path, capsys):
+    folder = tiny.write_model(tmp_path, "mixtral")
+    model = loading.load_language_model(folder, torch.float32)
+    model.set_experts_implementation("eager")  # loops in Python over the experts that were chosen
+    capture = CountingCapture(stand_in_kernels.capture)
+    assert_sampled_naively(folder, RolloutEngine(model, STOPS, 6, capture).sample(PROMPTS, DRAWS, temperature=1.0))
+    (warning,) = warnings_in(capsys.readouterr().out)
+    assert warning.startswith("CUDA graphs are off") and "not permitted while capturing" in warning
+    assert capture.replays == 0
 
 
 def test_a_freed_slot_is_filled_before_the_others_end(base, monkeypatch):
@@ -151,20 +152,3 @@ def test_the_first_update_reuses_the_scoring_passes_where_they_fit(base, monkeyp
     calls, forward = [], Runner.forward
     monkeypatch.setattr(Runner, "forward", lambda *given, **options: calls.append(1) or forward(*given, **options))
     assert len(run.train().metrics("ppo")) * passes == len(calls)
-
-
-@pytest.mark.gpu
-@needs_gpu
-def test_cuda_graphs_match_naive_sampling(folder, monkeypatch, capsys):
-    monkeypatch.setitem(cache.MAX_SLOTS, "cuda", 5)
-    rollouts = RolloutEngine(loading.load_language_model(folder, torch.float32).cuda(), STOPS, 6)
-    assert_sampled_naively(folder, rollouts.sample(PROMPTS, DRAWS, temperature=1.0))
-    assert folder.name in EXPERTS or "WARNING" not in capsys.readouterr().out
-
-
-@pytest.mark.gpu
-@needs_gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_attention_kernel_passes_its_check(dtype, capsys):
-    enable_varlen(torch.device("cuda"), dtype)
-    assert ("cuda", dtype) in attention.VARLEN_KERNELS, capsys.readouterr().out

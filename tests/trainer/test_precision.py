@@ -1,4 +1,4 @@
-"""bf16 across ZeRO stages, and fp16's loss scaling."""
+"""Training in bf16 under different ZeRO stages, and dynamic loss scaling in fp16. test_gpu.py trains on a GPU."""
 
 import pytest
 import torch
@@ -54,7 +54,7 @@ def test_an_overflow_in_actor_or_critic_skips_both(base, stage):
         assert step([small, huge]) == (False, [False, False])
         assert step([huge, huge]) == (False, [False, False])
         assert step([small, small]) == (True, [True, True])
-    # Twins that saw the same data: a skipped step left nothing behind in either.
+    # Both learners applied the same one step, so equal weights show that the skipped steps left no gradient behind.
     assert all(map(torch.equal, *(learner.weights.local() for learner in learners)))
 
 
@@ -62,7 +62,7 @@ def test_an_overflow_in_actor_or_critic_skips_both(base, stage):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_the_loss_scale_falls_until_steps_apply_and_leaves_the_gradient_as_it_is(base, stage):
     tiny.write_model(base / "model", initializer_range=0.5)
-    # One short answer has a gradient large enough to overflow at first.
+    # The gradient of a single short response is large enough to overflow at the initial loss scale.
     tiny.write_rows(base / "pairs.jsonl", [{"prompt": "the film was", "response": "good"}])
     settings = {"phases": ["sft"], "data": {"evalFraction": 0}, "sft": {"maxSteps": 8, "batchSize": 1}}
     steps = harness.train(base, "half", compute={**FP16, "zeroStage": stage}, **settings).metrics("sft")
@@ -89,21 +89,3 @@ def test_every_phase_runs_in_fp16(base):
     run = harness.train(base, compute=FP16, sft=steps, reward=steps, ppo=steps)
     assert run.result("ppo").outcome == Outcome.SUCCEEDED
     assert any(step["skipped_fraction"] == 0 for step in run.metrics("ppo"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("sharding", [{}, {"offload": ["frozen"]}, {"offload": ["optimizer", "parameters", "frozen"]}])
-def test_every_phase_learns_on_a_gpu(base, precision, sharding, capsys):
-    steps, compute = {"maxSteps": 30, "batchSize": 16}, {"gpusPerNode": 1, "precision": precision, **sharding}
-    settings = {"phases": ["sft", "dpo", "reward", "ppo", "evaluate"], "dpo": steps | {"learningRate": 1e-4}}
-    run = harness.train(
-        base, data={"evalFraction": 0.2}, compute=compute, sft=steps, reward=steps, ppo=steps, **settings
-    )
-    assert run.result("dpo").metrics["eval_loss"] < run.result("dpo").metrics["eval_loss_before"]
-    assert run.result("sft").metrics["eval_loss"] < run.result("sft").metrics["eval_loss_before"]
-    assert run.result("reward").metrics["eval_accuracy"] > 0.8
-    assert run.metrics("ppo")[0]["kl"] == 0
-    assert run.result("evaluate").outcome == Outcome.SUCCEEDED
-    assert " off, so " not in capsys.readouterr().out, "a fast path fell back"

@@ -1,0 +1,37 @@
+"""The parts that `hack/gpu` runs, in order. A failure in an early part makes the later parts less worth their time."""
+
+from dataclasses import dataclass
+
+# In a command's arguments, this stands for a new, empty folder of its own.
+WORK = "{work}"
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    arguments: tuple[str, ...]  # for Python, run from the repository's root
+    seconds: float  # its time limit, to which is added the time that earlier commands of its part did not use
+    figures_file: str = "figures.json"  # what it writes in its work folder
+    rehearsal_arguments: tuple[str, ...] = ()  # added in a rehearsal
+
+
+def _tests(group: str, seconds: int) -> Command:
+    options = ("-p", "gpu_checks.pytest_figures", f"--figures={WORK}/figures.json", f"--basetemp={WORK}/tests")
+    # The part has its own time limit, which --time-factor may raise beyond pytest's.
+    options += ("-p", "pytest_timeout", "--timeout=0", "-p", "no:cacheprovider", "-m", "gpu", "--verbose", "--tb=short")
+    return Command("tests", ("-m", "pytest", *options, f"tests/trainer/test_gpu.py::{group}"), seconds)
+
+
+def _benchmark(case: str, seconds: int) -> Command:
+    arguments = ("benchmarks/speed/run.py", WORK, "--cases", case, "--rounds", "1")
+    return Command(case, arguments, seconds, "speed.json", ("--tiny",))
+
+
+PARTS = {
+    "smoke": [Command("environment", ("-m", "gpu_checks.environment", WORK), 60), _tests("TestSmoke", 180)],
+    "precisions": [_tests("TestPrecisions", 270)],
+    "fast-paths": [_tests("TestFastPaths", 90)],
+    "memory": [Command("phases", ("benchmarks/gpu_memory.py", WORK), 270, "memory.json", ("--tiny",))],
+    "resume": [_tests("TestResume", 150)],
+    "benchmark": [_benchmark("gpu-llama", 210), _benchmark("gpu-opt", 270)],
+}

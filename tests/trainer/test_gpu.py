@@ -1,0 +1,196 @@
+"""The tests that need a GPU. Each class is one part of `hack/gpu`; see docs/gpu.md.
+
+With RLHF_GPU_REHEARSAL set, they run on the CPU instead, with stand-ins for the attention kernel and CUDA graphs.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import harness
+import resuming
+import stand_in_kernels
+import tiny
+from fast_path_cases import (
+    DRAWS,
+    MIXTURES_OF_EXPERTS,
+    PROMPTS,
+    SHARING,
+    STOPS,
+    CountingCapture,
+    assert_sampled_naively,
+    warnings_in,
+)
+from rlhf_api.outcomes import Outcome
+from rlhf_api.runs import PhaseFolder
+from rlhf_trainer.batch import Packed
+from rlhf_trainer.models import attention, loading
+from rlhf_trainer.models.varlen import enable_varlen
+from rlhf_trainer.rollout import cache, graphs
+from rlhf_trainer.rollout.engine import RolloutEngine
+
+REHEARSAL = bool(os.environ.get("RLHF_GPU_REHEARSAL"))
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda")
+CAPTURE = stand_in_kernels.capture if REHEARSAL else graphs.CudaGraph
+# None stands for torch's own kernel.
+ATTENTION_KERNEL = stand_in_kernels.varlen_attn if REHEARSAL else None
+PHASES = ["sft", "dpo", "reward", "ppo", "evaluate"]
+OFFLOADS = {"none": [], "frozen": ["frozen"], "everything": ["optimizer", "parameters", "frozen"]}
+DENSE_FAMILIES = [family for family in tiny.PACKED_FAMILIES if family not in MIXTURES_OF_EXPERTS]
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="there is no CUDA device"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_outlives_a_test():
+    yield
+    attention.VARLEN_KERNELS.clear()
+
+
+@pytest.fixture
+def fp16_in_a_rehearsal(request):
+    if REHEARSAL:
+        request.getfixturevalue("fp16_anywhere")
+
+
+def fast_paths_turned_off(log):
+    return [warning for warning in warnings_in(log) if warning.startswith(("CUDA graphs", "Variable-length"))]
+
+
+class TestSmoke:
+    def test_rlhf_run_takes_a_job_through_every_phase(self, base, record_property):
+        changes = {"phases": PHASES, "dpo": harness.BASE_SPEC["sft"], "data": {"evalFraction": 0.2}}
+        changes |= {"compute": {"gpusPerNode": 1, "precision": "bf16"}, "export": {"path": "exported"}}
+        job = {"apiVersion": "rlhf.dev/v1alpha1", "kind": "RLHFJob", "metadata": {"name": "smoke"}}
+        (base / "job.yaml").write_text(json.dumps(job | {"spec": harness.merged(harness.BASE_SPEC, changes)}))
+        command = [sys.executable, "-P", "-c", "from rlhf_cli.main import main; main()", "run", "job.yaml"]
+        ended = subprocess.run(command, cwd=base, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        record_property("output", ended.stdout.splitlines())
+        assert ended.returncode == 0, ended.stdout
+        for phase in ["prepare", *PHASES, "export"]:
+            assert PhaseFolder(base / "runs/smoke" / phase).read_result().outcome == Outcome.SUCCEEDED
+        assert (base / "exported/model.safetensors").exists()
+        assert fast_paths_turned_off(ended.stdout) == []
+
+
+@pytest.mark.usefixtures("fp16_in_a_rehearsal")
+class TestPrecisions:
+    @pytest.mark.parametrize("precision", ["bf16", "fp32", "fp16"])
+    @pytest.mark.parametrize("offload", OFFLOADS)
+    def test_every_phase_learns(self, base, precision, offload, capsys, record_property):
+        steps = {"maxSteps": 30, "batchSize": 16}
+        settings = {"sft": steps, "dpo": steps | {"learningRate": 1e-4}, "reward": steps}
+        settings["ppo"] = steps | ({"maxSteps": 3} if REHEARSAL else {})
+        compute = {"gpusPerNode": 1, "precision": precision, "offload": OFFLOADS[offload]}
+        run = harness.train(base, phases=PHASES, data={"evalFraction": 0.2}, compute=compute, **settings)
+        sft, dpo, reward = (run.result(phase).metrics for phase in PHASES[:3])
+        record_property("sft_eval_loss", [sft["eval_loss_before"], sft["eval_loss"]])
+        record_property("dpo_eval_loss", [dpo["eval_loss_before"], dpo["eval_loss"]])
+        record_property("reward_eval_accuracy", reward["eval_accuracy"])
+        record_property("ppo_kl", [run.metrics("ppo")[step]["kl"] for step in (0, -1)])
+        assert sft["eval_loss"] < sft["eval_loss_before"]
+        assert dpo["eval_loss"] < dpo["eval_loss_before"]
+        assert reward["eval_accuracy"] > 0.8
+        assert run.metrics("ppo")[0]["kl"] == 0
+        assert run.result("evaluate").outcome == Outcome.SUCCEEDED
+        assert fast_paths_turned_off(capsys.readouterr().out) == []
+
+
+class TestFastPaths:
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+    def test_the_attention_kernel_passes_its_start_up_check(self, dtype, capsys):
+        enable_varlen(DEVICE, dtype, ATTENTION_KERNEL)
+        assert (DEVICE.type, dtype) in attention.VARLEN_KERNELS, capsys.readouterr().out
+
+    @pytest.mark.parametrize("family", DENSE_FAMILIES)
+    def test_the_attention_kernel_is_as_accurate_as_plain_attention(self, tmp_path, family, record_property):
+        """Both run in bf16, and are compared with float32. Rounding could send a token to another expert, so no MoE."""
+        folder = tiny.write_model(tmp_path, family, pad_token_id=2)
+
+        def gradient(dtype):
+            policy = loading.load_policy(folder, dtype).to(DEVICE)
+            parts = torch.autograd.grad(policy(Packed.of(SHARING, DEVICE)).logprobs.sum(), [*policy.model.parameters()])
+            return torch.cat([part.float().flatten() for part in parts])
+
+        exact, plain = gradient(torch.float32), gradient(torch.bfloat16)
+        enable_varlen(DEVICE, torch.bfloat16, ATTENTION_KERNEL)
+        assert attention.VARLEN_KERNELS
+        found = {"plain": plain, "kernel": gradient(torch.bfloat16)}
+        errors = {name: float((values - exact).norm() / exact.norm()) for name, values in found.items()}
+        record_property("relative_gradient_error", errors)
+        assert errors["kernel"] <= 3 * errors["plain"]
+
+    @pytest.mark.parametrize("family", tiny.PACKED_FAMILIES)
+    def test_cuda_graphs_match_naive_sampling(self, tmp_path, family, monkeypatch, capsys, record_property):
+        """In float32 on a GPU, torch's grouped matrix product reads the routing on the host, so MoE has no graphs."""
+        monkeypatch.setitem(cache.MAX_SLOTS, DEVICE.type, 5)
+        folder, capture = tiny.write_model(tmp_path, family, pad_token_id=2), CountingCapture(CAPTURE)
+        rollouts = RolloutEngine(loading.load_language_model(folder, torch.float32).to(DEVICE), STOPS, 6, capture)
+        responses = rollouts.sample(PROMPTS, DRAWS, temperature=1.0)
+        record_property("replays", capture.replays)
+        record_property("warnings", warnings := fast_paths_turned_off(capsys.readouterr().out))
+        assert_sampled_naively(folder, responses)
+        loses_graphs = family in MIXTURES_OF_EXPERTS and DEVICE.type == "cuda"
+        assert (len(warnings), bool(capture.replays)) == ((1, False) if loses_graphs else (0, True))
+
+    @pytest.mark.parametrize("family", MIXTURES_OF_EXPERTS)
+    def test_mixtures_of_experts_keep_cuda_graphs_in_bf16(self, tmp_path, family, capsys, record_property):
+        """torch has a grouped matrix product that stays on the GPU only for compute capabilities 9 and 10."""
+        model = loading.load_language_model(tiny.write_model(tmp_path, family), torch.bfloat16).to(DEVICE)
+        capture = CountingCapture(CAPTURE)
+        RolloutEngine(model, STOPS, 6, capture).sample(PROMPTS, DRAWS, temperature=1.0)
+        record_property("replays", capture.replays)
+        record_property("warnings", warnings := fast_paths_turned_off(capsys.readouterr().out))
+        keeps_graphs = REHEARSAL or torch.cuda.get_device_capability()[0] in (9, 10)
+        assert (len(warnings), bool(capture.replays)) == ((0, True) if keeps_graphs else (1, False))
+
+
+@pytest.fixture
+def deterministic_kernels(monkeypatch):
+    """Some CUDA kernels add in no fixed order, so without this even two undisturbed runs could differ."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+class TestResume:
+    @pytest.mark.usefixtures("deterministic_kernels", "fp16_in_a_rehearsal")
+    @pytest.mark.parametrize(
+        "compute",
+        [
+            pytest.param({"precision": "bf16"}, id="bf16"),
+            pytest.param({"precision": "fp16"}, id="fp16"),
+            pytest.param({"precision": "bf16", "offload": OFFLOADS["everything"]}, id="ZeRO-3 offloaded"),
+        ],
+    )
+    def test_a_resumed_run_equals_an_undisturbed_one(self, base, compute):
+        spec = resuming.every_option(base, steps=4) | {"compute": {"gpusPerNode": 1, **compute}}
+        expected, run = harness.train(base, "undisturbed", **spec), harness.prepare(base, **spec)
+        for phase in resuming.PHASES:
+            assert resuming.stop_after(run, phase, 2).steps == 2
+            harness.run_phase(run.request(phase))
+            resuming.assert_identical(run, expected, phase)
+
+    def test_sigterm_saves_a_checkpoint_that_the_next_launch_goes_on_from(self, base, record_property):
+        endless = {"maxSteps": 100_000, "learningRate": 1e-5}
+        run = harness.prepare(base, phases=["sft"], sft=endless, compute={"gpusPerNode": 1, "precision": "bf16"})
+        saved = [0]
+        for _ in range(2):
+            launch = run.launch("sft").reach(saved[-1] + 2)
+            launch.process.send_signal(signal.SIGTERM)
+            report = launch.finish()
+            assert (report.outcome, report.steps) == (Outcome.INTERRUPTED, run.folder("sft").checkpoint_steps()[0])
+            assert f"sft step {saved[-1] + 1}/" in launch.log
+            assert f"sft step {saved[-1]}/" not in launch.log or not saved[-1]
+            saved.append(report.steps)
+        record_property("checkpoint_steps", saved[1:])
