@@ -1,5 +1,5 @@
-# The operator without Helm. Name your two images below, then: kubectl apply -k crds && kubectl apply -k deploy
-# The CRD is apart so that `kubectl delete -k deploy` leaves the RLHFJobs.
+# Installs the operator without Helm. Set your two images below, then: kubectl apply -k crds && kubectl apply -k deploy
+# The CRD is in a separate folder so that `kubectl delete -k deploy` does not delete the RLHFJobs.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [namespace.yaml, operator.yaml]

@@ -107,7 +107,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   replicas: 2
-  # A new pod that refuses its settings never becomes ready, so the old ones go on.
+  # A new pod with invalid settings exits before it becomes ready, so the old pods keep running.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   selector:
     matchLabels:
@@ -121,7 +121,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
     spec:
       serviceAccountName: rlhf-operator
-      # A Service's variables could be mistaken for the RLHF_ settings below.
+      # The variables that Kubernetes injects for a Service could be mistaken for the RLHF_ settings below.
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true

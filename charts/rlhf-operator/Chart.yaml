@@ -4,5 +4,5 @@ description: Runs RLHFJobs, from supervised fine-tuning to PPO, as multi-node De
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# Pod failure policies are stable from here, and a Job ends only once its pods have.
+# From 1.31, pod failure policies are stable, and a Job is marked as finished only after its pods have stopped.
 kubeVersion: ">=1.31.0-0"

@@ -1,6 +1,6 @@
-# Put before both repositories, such as registry.example.com/ml.
+# A prefix for image.repository and trainerImage.repository, such as registry.example.com/ml.
 imageRegistry: ""
-# Names of Secrets. The operator's pods find them in the release's namespace, and a job's pods in their own.
+# The names of image pull Secrets. They must exist in the release's namespace, and in each namespace that runs jobs.
 imagePullSecrets: []
 
 image:
@@ -8,24 +8,25 @@ image:
   tag: ""  # empty: the chart's appVersion
   pullPolicy: IfNotPresent
 
-# For jobs that set no spec.image. A job keeps the image that was named here when it was accepted.
+# The image for jobs that do not set spec.image. An existing job keeps the image that it started with.
 trainerImage:
   repository: rlhf-trainer
   tag: ""
   pullPolicy: IfNotPresent
 
-# Empty: every namespace. Otherwise the operator gets a Role in each of these, and no rights across the cluster.
+# The namespaces whose RLHFJobs the operator runs. If empty, all namespaces. With a list, the operator gets a Role in
+# each of them instead of a ClusterRole.
 watchNamespaces: []
 
-# Spec fields for jobs that leave them unset, such as {compute: {nodePool: gpu, queue: research}}.
-# A job keeps those that were named here when it was accepted.
+# Defaults for spec fields that a job leaves unset, such as {compute: {nodePool: gpu, queue: research}}.
+# An existing job keeps the defaults that it started with.
 jobDefaults: {}
 
 # The node label that a job's compute.nodePool is matched against. Managed clusters have their own:
 # cloud.google.com/gke-nodepool, eks.amazonaws.com/nodegroup, karpenter.sh/nodepool, kubernetes.azure.com/agentpool.
 nodePoolLabel: pool
 
-# How often a running job's step and metrics are copied to its status.
+# The seconds between two updates of a running job's step and metrics in its status.
 progressSeconds: 10
 
 crd:
@@ -36,18 +37,19 @@ aggregateRoles: true
 
 networkPolicy:
   enabled: false
-  # The peers that may scrape, such as [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}].
+  # The NetworkPolicy peers that may scrape metrics, such as [{namespaceSelector: {matchLabels:
+  # {kubernetes.io/metadata.name: monitoring}}}].
   metricsFrom: []
-  # Where trainer pods get a policy too. Empty: watchNamespaces.
+  # The namespaces in which trainer pods get a NetworkPolicy too. If empty, watchNamespaces is used.
   jobNamespaces: []
 
-# Needs the Prometheus Operator. Scrapes the operator, and rank 0 of every job.
+# PodMonitors for the operator and for rank 0 of every job. They need the Prometheus Operator.
 podMonitor:
   enabled: false
   interval: 15s
   labels: {}
 
-# A PrometheusRule, which needs the Prometheus Operator.
+# A PrometheusRule, which needs the Prometheus Operator. docs/monitoring.md explains each threshold.
 alerts:
   enabled: false
   labels: {}
@@ -57,12 +59,12 @@ alerts:
   heldUpMinutes: 15
   restartsPerHour: 4
 
-# A ConfigMap, with the label by which Grafana's sidecar finds it.
+# A Grafana dashboard in a ConfigMap. Grafana's sidecar finds it by these labels.
 dashboard:
   enabled: false
   labels: {grafana_dashboard: "1"}
 
-# The rest is for the operator's own pods. One leads, and the others stand by.
+# The remaining values apply to the operator's own pods. One replica is the leader, and the others are standbys.
 replicas: 2
 resources:
   requests: {cpu: 50m, memory: 192Mi}

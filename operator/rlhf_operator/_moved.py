@@ -34,7 +34,7 @@ MOVED_MODULES = {
 
 
 def renamed_fields(**new_names: str) -> Callable[[Class], Class]:
-    """Lets callers use a dataclass field's released name as a keyword and an attribute: `@renamed_fields(old="new")`."""
+    """Keeps the released name of a dataclass field as a keyword and an attribute: `@renamed_fields(old="new")`."""
 
     def alias(new: str) -> property:
         return property(lambda self: getattr(self, new), lambda self, value: setattr(self, new, value))

@@ -1,4 +1,4 @@
-"""The chart's jobDefaults: how a cluster's jobs run unless they say otherwise, and never what they learn."""
+"""Validates and applies the chart's jobDefaults. They may set how jobs run, but nothing that affects training."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from rlhf_api.outcomes import InvalidSpec
 from rlhf_api.redaction import is_credential
 from rlhf_operator.names import QUEUE_LABEL
 
-# None of these is in a key, so a manifest trains the same model on every cluster and on a laptop.
+# None of these is part of a cache key, so a manifest trains the same model on every cluster and on a laptop.
 FIELDS = (
     "compute",
     "prepare",
@@ -27,7 +27,7 @@ _SMALLEST_SPEC = {"model": "any", "data": {"sources": [{"path": "any"}]}}
 
 
 def check_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
-    """Returns them without nulls."""
+    """Returns the defaults without null values, or raises ValueError that names the invalid field."""
     for name in sorted(set(defaults) - set(FIELDS)):
         raise ValueError(f"jobDefaults.{name} cannot be set. The fields here are {', '.join(FIELDS)}")
     try:
@@ -35,7 +35,7 @@ def check_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
     except InvalidSpec as error:
         raise ValueError(str(error).replace("spec.", "jobDefaults.")) from None
     if spec.export.path:
-        raise ValueError("jobDefaults.export.path cannot be set. The only field of export here is compute")
+        raise ValueError("jobDefaults.export.path cannot be set. Only export.compute can have a default")
     for name, value in literal_variables(defaults).items():
         if is_credential(name, value):
             raise ValueError(f"jobDefaults are copied into each job's status, so take {name} from a Secret")
@@ -43,23 +43,23 @@ def check_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_defaults(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy: the stored spec is never changed."""
+    """Returns a copy of the stored RLHFJob whose spec is merged over the defaults."""
     if (stored["metadata"].get("labels") or {}).get(QUEUE_LABEL):
         defaults = _without_queues(defaults)
     spec = stored.get("spec", {})
-    if "export" not in spec:  # its trainer may be one that does not know the field
+    if "export" not in spec:  # the job's pinned trainer image may not know this field
         defaults = {name: value for name, value in defaults.items() if name != "export"}
     return {**stored, "spec": merge(defaults, spec, "spec")}
 
 
 def _without_queues(section: Mapping[str, Any]) -> dict[str, Any]:
-    """compute.queue wins over a job's queue label, but a default must not."""
+    """Removes every compute.queue from the defaults, where it would override the job's own queue label."""
     inner = {name: _without_queues(section[name]) for name in ("prepare", "export", "compute") if name in section}
     return {name: value for name, value in {**section, **inner}.items() if name != "queue"}
 
 
 def literal_variables(fields: Any) -> dict[str, str]:
-    """Every variable that is written out with its value, in env or in a podTemplate, even in an invalid spec."""
+    """Returns every environment variable with a literal value in env or a podTemplate. The spec may be invalid."""
     found, pending = {}, [fields]
     while pending:
         value = pending.pop()

@@ -1,4 +1,4 @@
-"""Start-up: waits for the Lease, builds the parts, and runs them until the process is told to stop."""
+"""The operator's entry point: it waits for the leader Lease, and then reconciles jobs until SIGTERM or SIGINT."""
 
 import asyncio
 import logging
@@ -39,12 +39,12 @@ async def run(settings: OperatorSettings) -> None:
         await scope.check()
         async with serving(telemetry, settings.metrics_port):
             try:
-                # Losing the Lease is no reason to exit: after a long outage the kubelet's back-off would add minutes.
+                # The process stays up if it loses the Lease. After a long outage, CrashLoopBackOff would add minutes.
                 while await _first(_and_go_on(election.win()), _told_to_stop()):
                     logger.info("Leading")
                     if not await _lead(election, scope, cluster, settings, telemetry):
                         break
-                    logger.warning("The Lease is lost, or the namespaces have changed")
+                    logger.warning("Stopped leading: the Lease was lost, or the watched namespaces changed")
             finally:
                 await election.resign()
 
@@ -52,7 +52,7 @@ async def run(settings: OperatorSettings) -> None:
 async def _lead(
     election: Election, scope: Scope, cluster: Cluster, settings: OperatorSettings, telemetry: Telemetry
 ) -> bool:
-    """False if the process was told to stop."""
+    """Reconciles jobs while this replica leads. Returns False on a signal, or True if it should compete again."""
     queue, terminated_pods, warning_events = WorkQueue(), TerminatedPods(), WarningEvents()
     async with progress_session() as session:
         poller = ProgressPoller(session, settings.progress_seconds, on_change=queue.add)
@@ -64,14 +64,14 @@ async def _lead(
                 poller.until_cancelled(),
                 notice_deletions(cluster, scope.namespaces, telemetry.jobs, queue),
                 *(queue.work(reconciler) for _ in range(WORKERS)),
-                # Last, because as it stops it waits for every task that is younger than itself. It handles signals.
+                # kopf handles the signals. It is started last, because on shutdown it waits for every newer task.
                 kopf.operator(
                     registry=kopf_registry(queue, terminated_pods, warning_events),
                     settings=kopf_settings(),
                     clusterwide=not scope.namespaces,
                     namespaces=scope.namespaces,
                     standalone=True,
-                    # Left to itself kopf looks up the user's name, which the pod's user id does not have.
+                    # Without an identity kopf looks up the user name, and the pod's user id has none.
                     identity=cast(Any, MANAGER),
                 ),
             )
@@ -91,7 +91,7 @@ async def _told_to_stop() -> bool:
 
 
 async def _first(*work: Coroutine[Any, Any, Any]) -> Any:
-    """The result of whichever ends first. The others are cancelled."""
+    """Runs the coroutines until one of them ends, cancels the others, and returns its result."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -104,7 +104,7 @@ async def _first(*work: Coroutine[Any, Any, Any]) -> Any:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    # It logs a line for every event handled.
+    # At INFO, kopf logs a line for every watch event.
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
     try:
         settings = OperatorSettings.from_environment(os.environ)

@@ -1,4 +1,4 @@
-"""The names and labels by which a job's objects are made, and found again."""
+"""The names and labels that the operator gives a job's objects, and by which it finds them."""
 
 import re
 from typing import NamedTuple
@@ -10,7 +10,7 @@ CONTAINER = "trainer"
 MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 MANAGER = "rlhf-operator"
 JOB_LABEL = f"{GROUP}/job"
-# A pod outlives its Job, and a name can be used again, so pods carry the RLHFJob's UID themselves.
+# Pods carry the RLHFJob's UID, because a pod can outlive its Job and a deleted RLHFJob's name can be reused.
 OWNER_LABEL = f"{GROUP}/owner-uid"
 PHASE_LABEL = f"{GROUP}/phase"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
@@ -24,7 +24,7 @@ QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
 KUBERNETES_JOB_LABEL = "batch.kubernetes.io/job-name"
 NODE_RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 
-# A pod adds its index and five random characters to its Job's name.
+# A pod's name is its Job's name, its completion index and five random characters.
 _CHILD_NAME = re.compile(rf"(.+)-(?:{'|'.join(ALL_PHASES)})-\d+(?:-\d+-\w{{5}})?")
 
 
@@ -42,5 +42,5 @@ def attempt_name(job: str, phase: PhaseName, attempt: int) -> str:
 
 
 def job_of_child(name: str) -> str | None:
-    """The RLHFJob to which a Job or pod of this name would belong."""
+    """Returns the name of the RLHFJob that a Job or pod would belong to, such as "demo" for "demo-sft-2"."""
     return match[1] if (match := _CHILD_NAME.fullmatch(name[:253])) else None

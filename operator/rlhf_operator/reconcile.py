@@ -1,4 +1,4 @@
-"""One pass over one job: observe, plan, write the status, act."""
+"""Reconciles one RLHFJob: reads the cluster, calls `plan`, writes the status, and creates and deletes objects."""
 
 import asyncio
 import logging
@@ -49,6 +49,7 @@ class Reconciler:
     _conflicts: dict[JobRef, tuple[str, str]] = field(default_factory=dict, init=False)
 
     async def __call__(self, ref: JobRef) -> float | None:
+        """Reconciles the job once. Returns the seconds until the next reconcile, or None to wait for a watch event."""
         with self.telemetry.passes.time(), self.telemetry.errors.count_exceptions():
             return await self._reconcile(ref)
 
@@ -59,13 +60,15 @@ class Reconciler:
             return None
         resource = read_resource(stored, self.settings)
         surroundings = await self._observe_surroundings(ref, resource)
+        # Plan from the API server's watch cache. Unless that plan is harmless, plan again from consistent reads.
         for fresh in (False, True):
             observed = await self._add_children(surroundings, ref, resource.uid, fresh)
             decided = plan(resource, observed, self.settings, datetime.now(UTC))
             if _is_routine(resource.status, decided):
                 break
 
-        # The status goes first: an attempt is in it before its Job exists, and its outcome before its Job is deleted.
+        # The status is written first. So an attempt is recorded before its Job is created, and its outcome before its
+        # Job is deleted, and the operator can be restarted at any point.
         if decided.status != resource.status:
             if not await self.cluster.write_status(stored, decided.status.model_dump(mode="json", exclude_none=True)):
                 return 0
@@ -77,7 +80,7 @@ class Reconciler:
         known_error = self._create_errors.get(ref)
         await self._apply(ref, decided)
         if ref in self._create_errors:
-            # The next pass shows it in the status. Nothing tells when its cause is gone.
+            # The next reconcile puts the error in the status. No watch reports when its cause is fixed, so poll.
             return RECHECK_SOON.total_seconds() if known_error else 0
         if known_error or ref in self._conflicts:
             return 0
@@ -86,7 +89,7 @@ class Reconciler:
         return max((decided.look_again_at - datetime.now(UTC)).total_seconds(), 0)
 
     async def _add_children(self, observed: Observed, ref: JobRef, uid: str, fresh: bool) -> Observed:
-        # Jobs before pods: a Job that reads as finished must come with its pods' last state.
+        # Jobs are listed before pods, so that a Job that shows as finished comes with its pods' final state.
         jobs = await self.cluster.children("Job", ref, fresh=fresh)
         pods, services = await asyncio.gather(
             self.cluster.children("Pod", ref, fresh=fresh), self.cluster.children("Service", ref, fresh=fresh)
@@ -102,6 +105,7 @@ class Reconciler:
         )
 
     async def _observe_surroundings(self, ref: JobRef, resource: Resource) -> Observed:
+        """Reads everything but the job's own Jobs, pods and Service: its claim, its reuseFrom sources and a dry run."""
         observed = Observed(create_error=self._create_errors.get(ref, ""), progress=self.poller.latest(ref))
         if resource.job is None:
             return observed
@@ -109,13 +113,13 @@ class Reconciler:
             observed = replace(observed, claim=read_claim(claim))
         if resource.status.phase != "Succeeded" or resource.status.observed_generation != resource.generation:
             observed = replace(observed, sources=await self._sources(ref.namespace, resource))
-        # A spec that was seen before, and is not invalid, has passed this already.
+        # The dry run is needed only for an edited spec, or for a spec that was invalid in the last reconcile.
         if resource.status.observed_generation != resource.generation or resource.status.reason == Outcome.INVALID_SPEC:
             observed = replace(observed, refusal=await self._dry_run(resource.job))
         return observed
 
     async def _sources(self, namespace: str, resource: Resource) -> tuple[Resource, ...]:
-        """Follows spec.reuseFrom from job to job, until one is missing or comes round again."""
+        """Follows spec.reuseFrom from job to job, until a job is missing or the chain forms a cycle."""
         chain = [resource]
         while (name := chain[-1].reuse_from) and all(name != link.name for link in chain):
             stored = await self.cluster.get(KIND, namespace, name)
@@ -125,7 +129,10 @@ class Reconciler:
         return tuple(chain[1:])
 
     async def _dry_run(self, job: Job) -> str:
-        """Dry-runs each kind of Job, so that a slip in PPO's podTemplate shows now and not after SFT."""
+        """Dry-runs each distinct Job, and returns the API server's objection or an empty string.
+
+        A mistake in PPO's podTemplate is thus reported when the spec is applied, and not after SFT has finished.
+        """
         for phase in {pod_spec_hash(job, phase): phase for phase in phase_order(job.spec)}.values():
             manifest = build_attempt(job, Launch(phase, KEY_PLACEHOLDER), self.settings)
             try:
@@ -177,7 +184,7 @@ class Reconciler:
         try:
             await self.cluster.create(manifest)
         except (ApiError, aiohttp.ClientError, TimeoutError) as error:
-            # The status has it too, and the job must go on.
+            # The status has the same information, so a lost Event must not stop the job.
             logger.warning("%s/%s: an Event was not recorded: %s", ref.namespace, ref.name, error)
 
     def _forget(self, ref: JobRef) -> None:
@@ -189,7 +196,10 @@ class Reconciler:
 
 
 def _is_routine(before: Status, decided: Plan) -> bool:
-    """Whether a plan is harmless even if the cache lagged: it starts a new job, or notes how an attempt gets on."""
+    """Returns whether the plan is safe even if it was made from stale lists.
+
+    That is so if it starts a job's first attempt, or if it only records the progress of an attempt.
+    """
     if decided.delete_jobs:
         return False
     if not any(entry.attempts for entry in before.phases):

@@ -1,4 +1,4 @@
-"""What the chart tells the operator."""
+"""The operator's settings, which the Helm chart passes as environment variables."""
 
 import json
 from collections.abc import Mapping
@@ -17,24 +17,24 @@ class OperatorSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     trainer_image: str = Field(default="rlhf-trainer:0.1.0", min_length=1)
-    """For jobs that name no image."""
+    """The trainer image of jobs that do not set spec.image."""
     trainer_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
     trainer_pull_secrets: Annotated[list[str], _FROM_JSON] = []
-    """Names of Secrets, in each job's own namespace."""
+    """The names of image pull Secrets, which must exist in each job's namespace."""
     job_defaults: Annotated[dict[str, Any], _FROM_JSON, AfterValidator(check_defaults)] = {}
     watch_namespaces: Annotated[list[str], _FROM_JSON] = []
-    """Empty: all."""
+    """The namespaces whose RLHFJobs are reconciled. If empty, all namespaces."""
     node_pool_label: str = Field(default="pool", min_length=1)
     """The node label that compute.nodePool is matched against."""
     progress_seconds: float = Field(default=10, gt=0)
-    """How often rank 0 is asked for its step and metrics."""
+    """The seconds between two requests to rank 0 for its step and metrics."""
     lease: str = Field(default="rlhf-system/rlhf-operator", pattern=r"^[^/]+/[^/]+$")
     """The namespace and name of the Lease that the replicas compete for."""
     metrics_port: int = Field(default=9401, ge=1, le=65535)
-    """Where the operator serves its own metrics, and answers probes."""
+    """The port of the operator's /metrics and /healthz."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:
-        """Each field is read from its name in capitals: RLHF_TRAINER_IMAGE, and so on. Lists and mappings are JSON."""
+        """Reads each field from a variable such as RLHF_TRAINER_IMAGE. Lists and mappings are written as JSON."""
         variables = {name: ENVIRONMENT_PREFIX + name.upper() for name in cls.model_fields}
         return cls.model_validate({name: environment[at] for name, at in variables.items() if at in environment})

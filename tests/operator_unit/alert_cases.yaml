@@ -1,4 +1,4 @@
-# For `promtool test rules`. In each case one job is sick, and the others come close.
+# For `promtool test rules`. In each case the job named sick must alert, and the other jobs are near misses.
 rule_files: [rules.yaml]
 evaluation_interval: 1m
 tests:
@@ -27,7 +27,7 @@ tests:
         alertname: RLHFEntropyCollapse
         exp_alerts:
           - exp_labels: {namespace: a, rlhf_job: sick, severity: warning}
-            exp_annotations: {summary: a/sick has an entropy of 0.01. Read its samples for repetition.}
+            exp_annotations: {summary: a/sick has an entropy of 0.01. Check its sample responses for repetition.}
 
   - name: no step from a running phase, and not from a slow, finished or preparing one
     interval: 1m
@@ -47,7 +47,7 @@ tests:
         alertname: RLHFNoProgress
         exp_alerts:
           - exp_labels: {namespace: a, rlhf_job: sick, phase: ppo, severity: warning}
-            exp_annotations: {summary: a/sick is running ppo but finishes no step. See rlhf logs.}
+            exp_annotations: {summary: a/sick is running ppo but its step count is not rising. Run rlhf logs.}
 
   - name: four restarts in an hour, and not a first start, old restarts or a new leader
     interval: 1m
@@ -61,7 +61,7 @@ tests:
         alertname: RLHFRestartLoop
         exp_alerts:
           - exp_labels: {namespace: a, rlhf_job: sick, phase: sft, severity: warning}
-            exp_annotations: {summary: a/sick has restarted sft 4 times in an hour. See its Events.}
+            exp_annotations: {summary: a/sick has restarted sft 4 times in an hour. Run kubectl describe rlhfjob.}
       - {eval_time: 80m, alertname: RLHFRestartLoop, exp_alerts: []}
 
   - name: held up, and not merely in a queue
@@ -74,7 +74,7 @@ tests:
         alertname: RLHFJobHeldUp
         exp_alerts:
           - exp_labels: {namespace: a, rlhf_job: sick, reason: ImagePull, severity: warning}
-            exp_annotations: {summary: "a/sick cannot start: ImagePull. See rlhf status."}
+            exp_annotations: {summary: "a/sick cannot start: ImagePull. Run rlhf status for the cause."}
 
   - name: no leader, and not a change of leader
     interval: 1m
@@ -88,4 +88,4 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No replica of the operator leads. Running pods go on, but nothing starts or restarts.
+              summary: The operator has no leader. Running pods continue, but no phase starts or restarts.

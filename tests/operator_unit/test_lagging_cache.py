@@ -1,4 +1,4 @@
-"""The API server's cache may lag, and nothing is ended or created twice on its word."""
+"""A stale list from the API server's watch cache must not end an attempt, or create an object twice."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ from world import World
 
 
 class LaggingCluster:
-    """A real cache cannot be made to lag. This one has seen nothing yet, or everything."""
+    """An API server whose watch cache is either empty (`lagging`) or up to date. A real cache cannot be made to lag."""
 
     def __init__(self, world, lagging):
         self.stored, self.lagging, self.fresh_reads = world.stored, lagging, 0

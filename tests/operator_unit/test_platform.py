@@ -1,4 +1,4 @@
-"""Hold-ups, queues, claims and the chart's defaults, as `plan` decides them."""
+"""How `plan` handles pods that cannot start, Kueue queues, claims and the chart's jobDefaults."""
 
 import pytest
 
@@ -90,7 +90,7 @@ def test_preemption_is_free_and_keeps_the_job(seen_in_between):
 
 
 def readmitted_after(outcome):
-    """Node 0 reported this as its gang was preempted. Its pods are still remembered, and new ones run."""
+    """Returns a job that was preempted and runs again. Node 0 of the preempted pods reported `outcome`."""
     world = set_suspended(World(**QUEUED).look().end("prepare"), False).run("sft").wait(500)
     last_word = report(outcome, world.entry("sft").key)
     preempted = [ended(0, int(outcome != "Succeeded"), last_word, delete_by=500), ended(1, 1, delete_by=500)]

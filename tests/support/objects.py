@@ -29,7 +29,7 @@ def report(outcome, key="key", **fields):
 
 
 def pod(rank=0, *, job_name="demo-sft-1", owner=UID, delete_by=None, **status):
-    """Running, unless `status` says otherwise."""
+    """Returns a running pod, with `status` overriding fields of its status."""
     name = f"{job_name}-{rank}"
     metadata = {
         "name": name,

@@ -1,4 +1,4 @@
-"""A job's life as the operator's `plan` sees it, with no cluster."""
+"""Simulates a job's life by calling the operator's `plan` repeatedly, with no cluster."""
 
 import json
 from dataclasses import replace
@@ -12,7 +12,7 @@ UNSCHEDULABLE = [{"type": "PodScheduled", "status": "False", "reason": "Unschedu
 
 
 class World:
-    """Carries a plan's status and Jobs to the next pass, as the API server would, on a clock of its own."""
+    """Keeps the status and Jobs from one `plan` to the next, as the API server would. It has a fake clock."""
 
     def __init__(self, **fields):
         self.stored, self.settings, self.seconds = manifest(**fields), OperatorSettings(), 0
@@ -20,6 +20,7 @@ class World:
         self.facts = {"has_service": True, "claim": Claim(("ReadWriteMany",))}
 
     def look(self):
+        """Runs one reconcile."""
         pods = [item for gang in self.pods.values() for item in gang]
         observed = replace(observe_children(UID, self.jobs.values(), pods, []), **self.facts)
         self.plan = plan(read_resource(self.stored, self.settings), observed, self.settings, at(self.seconds))

@@ -19,12 +19,12 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "rlhf-operator.labels" . | nindent 2 }}
 {{- end -}}
 
-{{/* Takes a list: more labels, and the top context. */}}
+{{/* Returns the chart's labels plus extra labels. Call it with (list EXTRA_LABELS .). */}}
 {{- define "rlhf-operator.labelsWith" -}}
 {{- merge (dict) (first .) (include "rlhf-operator.labels" (last .) | fromYaml) | toYaml -}}
 {{- end -}}
 
-{{/* Takes a list: an image's values, and the top context. */}}
+{{/* Returns an image reference. Call it with (list .Values.image .). */}}
 {{- define "rlhf-operator.image" -}}
 {{- $image := first . -}}
 {{- $top := last . -}}
@@ -32,7 +32,7 @@ labels: {{- include "rlhf-operator.labels" . | nindent 2 }}
 {{- printf "%s:%s" $path ($image.tag | default $top.Chart.AppVersion) | quote -}}
 {{- end -}}
 
-{{/* All that the operator may do where jobs run. */}}
+{{/* The operator's RBAC rules in the namespaces that run jobs. */}}
 {{- define "rlhf-operator.rules" -}}
 - {apiGroups: [rlhf.dev], resources: [rlhfjobs], verbs: [get, list, watch]}
 - {apiGroups: [rlhf.dev], resources: [rlhfjobs/status], verbs: [update]}

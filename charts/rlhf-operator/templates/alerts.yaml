@@ -11,7 +11,7 @@ metadata:
 spec:
   groups:
     - name: rlhf
-      # Each takes the maximum over pods, so that a restart or a new leader neither resets nor doubles an alert.
+      # Each rule aggregates over pods, so that a pod restart or a new leader neither resets nor duplicates an alert.
       rules:
         - alert: RLHFKLRunaway
           expr: max by (namespace, rlhf_job) (rlhf_ppo_kl) > {{ .Values.alerts.maxKl }}
@@ -24,7 +24,7 @@ spec:
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: '{{ $job }} has an entropy of {{ $value }}. Read its samples for repetition.'
+            summary: '{{ $job }} has an entropy of {{ $value }}. Check its sample responses for repetition.'
         - alert: RLHFNoProgress
           expr: |
             max by (namespace, rlhf_job, phase) (rlhf_operator_job_phase{phase!~"prepare|evaluate|export"})
@@ -35,7 +35,7 @@ spec:
           for: {{ .Values.alerts.noProgressMinutes }}m
           labels: {severity: warning}
           annotations:
-            summary: '{{ $job }} is running {{ $phase }} but finishes no step. See rlhf logs.'
+            summary: '{{ $job }} is running {{ $phase }} but its step count is not rising. Run rlhf logs.'
         - alert: RLHFRestartLoop
           expr: |
             max by (namespace, rlhf_job, phase) (rlhf_operator_job_attempts)
@@ -43,17 +43,17 @@ spec:
             >= {{ .Values.alerts.restartsPerHour }}
           labels: {severity: warning}
           annotations:
-            summary: '{{ $job }} has restarted {{ $phase }} {{ $value }} times in an hour. See its Events.'
+            summary: '{{ $job }} has restarted {{ $phase }} {{ $value }} times in an hour. Run kubectl describe rlhfjob.'
         - alert: RLHFJobHeldUp
           expr: max by (namespace, rlhf_job, reason) (rlhf_operator_job_held_up{reason!="Queued"})
           for: {{ .Values.alerts.heldUpMinutes }}m
           labels: {severity: warning}
           annotations:
-            summary: '{{ $job }} cannot start: {{ "{{ $labels.reason }}" }}. See rlhf status.'
+            summary: '{{ $job }} cannot start: {{ "{{ $labels.reason }}" }}. Run rlhf status for the cause.'
         - alert: RLHFOperatorDown
           expr: absent(rlhf_operator_leader{namespace={{ .Release.Namespace | quote }}} == 1)
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: No replica of the operator leads. Running pods go on, but nothing starts or restarts.
+            summary: The operator has no leader. Running pods continue, but no phase starts or restarts.
 {{- end }}

@@ -3,7 +3,7 @@ kind: Deployment
 metadata: {{- include "rlhf-operator.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
-  # A new pod that refuses its settings never becomes ready, so the old ones go on.
+  # A new pod with invalid settings exits before it becomes ready, so the old pods keep running.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   selector:
     matchLabels: {{- include "rlhf-operator.selector" . | nindent 6 }}
@@ -12,7 +12,7 @@ spec:
       labels: {{- include "rlhf-operator.labels" . | nindent 8 }}
     spec:
       serviceAccountName: {{ include "rlhf-operator.name" . }}
-      # A Service's variables could be mistaken for the RLHF_ settings below.
+      # The variables that Kubernetes injects for a Service could be mistaken for the RLHF_ settings below.
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true

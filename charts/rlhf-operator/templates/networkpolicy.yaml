@@ -25,7 +25,7 @@ spec:
     matchLabels: {app.kubernetes.io/managed-by: rlhf-operator}
   policyTypes: [Ingress]
   ingress:
-    # Ranks talk on ports of their own choosing, and do not ask who is calling.
+    # Ranks connect to each other on arbitrary ports, without authentication.
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/managed-by: rlhf-operator}

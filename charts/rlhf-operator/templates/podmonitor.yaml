@@ -9,7 +9,7 @@ spec:
   selector:
     matchLabels: {{- include "rlhf-operator.selector" . | nindent 6 }}
   podMetricsEndpoints:
-    # The series carry the job's namespace, which the operator's own must not replace.
+    # Each series has the job's namespace as a label, which must not be replaced by the operator's namespace.
     - {port: metrics, interval: {{ .Values.podMonitor.interval | quote }}, honorLabels: true}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -27,7 +27,7 @@ spec:
     matchExpressions:
       - {key: rlhf.dev/phase, operator: NotIn, values: [prepare]}
   podMetricsEndpoints:
-    # Labels are not honoured here: a pod runs its user's code, and must not speak for another namespace.
+    # honorLabels is off here: a trainer pod runs user code, and must not report series for another namespace.
     - port: metrics
       interval: {{ .Values.podMonitor.interval | quote }}
       metricRelabelings:

@@ -1,4 +1,4 @@
-"""The objects that run a job. Pure, and free of Kubernetes libraries, so that `rlhf render` shares it."""
+"""Builds a job's claim, Service and Jobs. It imports no Kubernetes library, so that `rlhf render` can use it."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ KEY_PLACEHOLDER = "KEY-KNOWN-AFTER-PREPARE"
 
 @dataclass(frozen=True)
 class Launch:
-    """One attempt at one phase."""
+    """The parameters of one attempt at one phase."""
 
     phase: PhaseName
     key: str
@@ -29,7 +29,7 @@ class Launch:
 
 
 def render_objects(job: Job, settings: OperatorSettings) -> list[dict[str, Any]]:
-    """The claim, the Service and each phase's first Job. A training phase's key needs prepare, so is a placeholder."""
+    """Returns the claim, the Service and each phase's first Job. Cache keys that depend on prepare are placeholders."""
     launches = [
         Launch(phase, prepare_key(job.spec) if phase == "prepare" else KEY_PLACEHOLDER)
         for phase in phase_order(job.spec)
@@ -39,7 +39,7 @@ def render_objects(job: Job, settings: OperatorSettings) -> list[dict[str, Any]]
 
 
 def build_claim(job: Job) -> dict[str, Any]:
-    """It has no owner, so the results outlive the RLHFJob."""
+    """Returns the job's PersistentVolumeClaim. It has no ownerReference, so the results outlive the RLHFJob."""
     asked = storage(job.spec)
     shared = any(job.spec.compute_for(phase).nodes > 1 for phase in job.spec.phases)
     return {
@@ -55,10 +55,12 @@ def build_claim(job: Job) -> dict[str, Any]:
 
 
 def queue_of(job: Job, phase: PhaseName) -> str | None:
+    """Returns the phase's Kueue queue: compute.queue, or else the RLHFJob's queue label, or else None."""
     return job.spec.compute_for(phase).queue or job.labels.get(names.QUEUE_LABEL) or None
 
 
 def build_service(job: Job, owner_uid: str | None = None) -> dict[str, Any]:
+    """Returns the headless Service that gives each pod a DNS name for torchrun's rendezvous."""
     labels = _job_labels(job, owner_uid)
     return {
         "apiVersion": "v1",
@@ -66,7 +68,7 @@ def build_service(job: Job, owner_uid: str | None = None) -> dict[str, Any]:
         "metadata": _metadata(names.service_name(job.name), job, labels, owner_uid),
         "spec": {
             "clusterIP": "None",
-            # Ranks must find node 0 before any of them is ready.
+            # Ranks must be able to resolve node 0's name before any pod is ready.
             "publishNotReadyAddresses": True,
             "selector": _job_labels(job, owner_uid=None),
             "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
@@ -75,6 +77,7 @@ def build_service(job: Job, owner_uid: str | None = None) -> dict[str, Any]:
 
 
 def build_attempt(job: Job, launch: Launch, settings: OperatorSettings, owner_uid: str | None = None) -> dict[str, Any]:
+    """Returns the Indexed Job that runs one attempt, with one pod for each node."""
     name = names.attempt_name(job.name, launch.phase, launch.attempt)
     sized_as = sizing_phase(launch.phase, launch.reuse_only)
     compute, queue = job.spec.compute_for(sized_as), queue_of(job, sized_as)
@@ -87,7 +90,8 @@ def build_attempt(job: Job, launch: Launch, settings: OperatorSettings, owner_ui
         spec=job.spec,
         digests=dict(launch.digests),
         base_folder=Path(WORKSPACE),
-        # prepare copies what it reads to the volume, so a ConfigMap that is edited or pruned disturbs no later phase.
+        # Only prepare mounts spec.files. It copies what it reads to the volume, so editing or pruning a ConfigMap does
+        # not affect later phases.
         files_folder=Path(FILES_FOLDER) if launch.phase == "prepare" and job.spec.files else None,
         runs_root=Path(CLUSTER_RUNS_ROOT),
         nodes=compute.nodes,
@@ -96,7 +100,7 @@ def build_attempt(job: Job, launch: Launch, settings: OperatorSettings, owner_ui
         metrics_port=METRICS_PORT,
         reuse_only=launch.reuse_only,
     )
-    # On the Job alone: Kueue would take labelled pods for workloads of their own.
+    # These labels go on the Job only. Kueue would treat a pod that has them as a separate workload.
     for_kueue = {label: value for label, value in job.labels.items() if label.startswith(names.KUEUE_PREFIX)}
     for_kueue |= {names.QUEUE_LABEL: queue} if queue else {}
     manifest = {
@@ -116,7 +120,7 @@ def build_attempt(job: Job, launch: Launch, settings: OperatorSettings, owner_ui
             "template": pod_template(request, labels, settings),
         },
     }
-    # A copy that shares no part: YAML would print shared parts as aliases.
+    # Make a deep copy with no repeated objects, which `rlhf render` would print as YAML aliases.
     unshared: dict[str, Any] = json.loads(json.dumps(manifest))
     return unshared
 

@@ -1,4 +1,4 @@
-"""The pod in which one node of a phase runs."""
+"""Builds the pod template of a phase's Job. Each pod is one node of the phase."""
 
 from pathlib import PurePosixPath
 from typing import Any
@@ -14,28 +14,29 @@ from rlhf_operator.names import CONTAINER, REQUEST_ANNOTATION, service_name
 from rlhf_operator.settings import OperatorSettings
 
 USER_ID = 1000
-# Beyond checkpoint.graceSeconds: for the launcher to end ranks that did not make it, and to report.
+# Added to checkpoint.graceSeconds, so that the launcher can kill ranks that are late and write its report.
 REPORT_SECONDS = 20
 REQUEST_FILE = PurePosixPath("/etc/rlhf/request.json")
 REPORT_FILE = "/dev/termination-log"
 FILES_FOLDER = PurePosixPath("/etc/rlhf-files")
 
-# With `confined_pod`, what the restricted Pod Security level asks for, and a root that cannot be written.
+# Together with `confined_pod`, this meets the restricted Pod Security level. The root filesystem is also read-only.
 CONFINED_CONTAINER = {
     "readOnlyRootFilesystem": True,
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
 }
-# Moving one pod to save a node would restart its whole gang.
+# These keep autoscalers from evicting a pod to free its node, which would restart every pod of the phase.
 _NOT_TO_BE_MOVED = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
-# No text of the user's is in here. The kubelet fills in the index.
+# The command line contains no user input. The kubelet fills in JOB_COMPLETION_INDEX.
 COMMAND = ["python", "-m", "rlhf_trainer.launch"]
 ARGUMENTS = ["--request", str(REQUEST_FILE), "--report", REPORT_FILE, "--node-rank", "$(JOB_COMPLETION_INDEX)"]
 _FIXED_IN_CONTAINER = {"command": COMMAND, "args": ARGUMENTS, "terminationMessagePath": REPORT_FILE}
 
 
 def storage(spec: Spec) -> Storage:
+    """Returns spec.storage, or raises InvalidSpec if it is unset."""
     if spec.storage is None:
         raise InvalidSpec(STORAGE_REQUIRED)
     return spec.storage
@@ -46,6 +47,7 @@ def claim_name(job: Job | PhaseRequest) -> str:
 
 
 def confined_pod(pull_secrets: list[str]) -> dict[str, Any]:
+    """Returns the pod-level security settings, which trainer pods and the pod of `rlhf cp` share."""
     return {
         **({"imagePullSecrets": [{"name": name} for name in pull_secrets]} if pull_secrets else {}),
         "automountServiceAccountToken": False,
@@ -55,7 +57,7 @@ def confined_pod(pull_secrets: list[str]) -> dict[str, Any]:
             "runAsUser": USER_ID,
             "runAsGroup": USER_ID,
             "fsGroup": USER_ID,
-            # Otherwise every start walks the whole volume.
+            # Otherwise the kubelet changes the ownership of every file on the volume at each pod start.
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
@@ -63,12 +65,12 @@ def confined_pod(pull_secrets: list[str]) -> dict[str, Any]:
 
 
 def sizing_phase(phase: PhaseName, reuse_only: bool) -> PhaseName:
-    """Whose compute settings an attempt runs with. Taking a finished result needs no more than prepare does."""
+    """Returns the phase whose compute settings an attempt uses. Reusing a result needs only prepare's small pod."""
     return "prepare" if reuse_only else phase
 
 
 def pod_template(request: PhaseRequest, labels: dict[str, str], settings: OperatorSettings) -> dict[str, Any]:
-    """The generated pod, then the user's podTemplate, then again what the operator cannot work without."""
+    """Merges the user's podTemplate over the generated pod, and then restores the fields that the operator needs."""
     spec = request.spec
     sized_as = sizing_phase(request.phase, request.reuse_only)
     compute = spec.compute_for(sized_as)
@@ -96,12 +98,12 @@ def pod_template(request: PhaseRequest, labels: dict[str, str], settings: Operat
 
 
 def template_field(spec: Spec, phase: PhaseName) -> str:
-    """The place in the manifest from which a phase gets its podTemplate."""
+    """Returns the path of the phase's podTemplate for messages, such as "spec.ppo.compute.podTemplate"."""
     return compute_field(spec, phase, "pod_template")
 
 
 def overruled_fields(asked: Any, final: Any, field: str) -> list[str]:
-    """What a podTemplate asked for and the final pod does not have, so that the user can be told."""
+    """Returns the paths of the fields that the podTemplate `asked` sets and that differ in the `final` pod."""
     if isinstance(asked, dict) and isinstance(final, dict):
         return [found for key in asked for found in overruled_fields(asked[key], final.get(key), f"{field}.{key}")]
     if field.endswith(".spec.containers") and asked:
@@ -130,7 +132,7 @@ def _container(request: PhaseRequest, compute: Compute, settings: OperatorSettin
         "name": CONTAINER,
         "image": spec.image or settings.trainer_image,
         "imagePullPolicy": settings.trainer_pull_policy,
-        # Not the volume: `python -m` would import a user's random.py from there.
+        # If this were the volume, `python -m` would let a user's random.py there shadow the standard library.
         "workingDir": "/tmp",
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
         "env": _environment(spec, compute),
@@ -169,7 +171,7 @@ def _environment(spec: Spec, compute: Compute) -> list[dict[str, Any]]:
 
 
 def _file_volumes(request: PhaseRequest) -> dict[str, str]:
-    """A volume's name for each folder in spec.files."""
+    """Maps a volume name to each folder of spec.files."""
     folders = sorted({source.folder or "" for source in request.spec.files}) if request.files_folder else []
     return {f"files-{index}": folder for index, folder in enumerate(folders)}
 
@@ -180,7 +182,7 @@ def _volumes(request: PhaseRequest) -> list[dict[str, Any]]:
             {"configMap": {"name": each.config_map}} for each in request.spec.files if (each.folder or "") == folder
         ]
 
-    # As a file, `$(...)` in the spec stays text; in a variable or an argument the kubelet would expand it.
+    # The request is mounted as a file. In a variable or an argument, the kubelet would expand any `$(...)` in the spec.
     item = {"path": REQUEST_FILE.name, "fieldRef": {"fieldPath": f"metadata.annotations['{REQUEST_ANNOTATION}']"}}
     return [
         {"name": "workspace", "persistentVolumeClaim": {"claimName": claim_name(request)}},

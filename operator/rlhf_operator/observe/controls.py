@@ -30,10 +30,10 @@ class Controls:
 
 def _first_valid(name: str, specs: tuple[object, ...]) -> Any:
     field = Spec.model_fields[name]
+    # Annotated needs at least one annotation, and a field may have no limits.
+    type_with_limits: Any = Annotated[field.annotation, None, *field.metadata]
     for spec in specs:
         if isinstance(spec, Mapping) and (value := spec.get(field.alias)) is not None:
             with suppress(ValidationError):
-                return TypeAdapter(Annotated[field.annotation, None, *field.metadata]).validate_python(
-                    value, strict=True
-                )
+                return TypeAdapter(type_with_limits).validate_python(value, strict=True)
     return field.default

@@ -1,4 +1,4 @@
-"""From the API server's objects to what `plan` reads. Pure."""
+"""Converts the API server's objects into the records that `plan` reads. It makes no requests."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ Object = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Resource:
-    """An RLHFJob as stored."""
+    """An RLHFJob as the API server stores it. Its spec may be invalid."""
 
     name: str
     uid: str
@@ -49,18 +49,18 @@ class Resource:
 
 @dataclass(frozen=True)
 class Gang:
-    """One attempt: its Job, its pods, or both."""
+    """The Kubernetes Job and the pods of one attempt. Either may be missing."""
 
     uid: str = ""
     nodes: int = 0
-    exists: bool = False
+    exists: bool = False  # whether the Job exists
     deleting: bool = False
     finished: bool = False
     evicted: bool = False
     suspended: bool = False
-    admitted_at: datetime | None = None  # when it was last resumed
+    admitted_at: datetime | None = None  # when the Job was last resumed, as Kueue does to admit it
     pods: tuple[PodState, ...] = ()
-    vanished: tuple[PodState, ...] = ()  # as last sighted
+    vanished: tuple[PodState, ...] = ()  # pods that have been deleted, as the watch last saw them
 
 
 @dataclass(frozen=True)
@@ -74,24 +74,27 @@ class Claim:
 @renamed_fields(strangers="orphaned_pods")
 @dataclass(frozen=True)
 class Observed:
+    """Everything besides the RLHFJob itself that one reconcile has read."""
+
     gangs: Mapping[str, Gang] = field(default_factory=dict)  # by Job name
     orphaned_pods: tuple[PodState, ...] = ()  # of a deleted RLHFJob of the same name; they write to the same folder
-    taken_names: frozenset[str] = frozenset()  # of Jobs, whoever owns them
+    taken_names: frozenset[str] = frozenset()  # the Job names in use, also by a deleted RLHFJob
     has_service: bool = False
-    claim: Claim | None = None  # None if it does not exist
+    claim: Claim | None = None  # None if the claim does not exist
     warnings: Mapping[str, tuple[Symptom, ...]] = field(default_factory=dict)  # by the UID of a Job or pod
-    refusal: str = ""  # why the API server calls the pods of this spec invalid
+    refusal: str = ""  # the API server's error, if it rejected a dry run of this spec's Jobs
     create_error: str = ""  # why the last try at creating an object failed
     progress: Progress | None = None
-    sources: tuple[Resource, ...] = ()  # the job that spec.reuseFrom names, the one that it names, and so on
+    sources: tuple[Resource, ...] = ()  # the job that spec.reuseFrom names, then that job's source, and so on
 
 
 def read_resource(stored: Object, settings: OperatorSettings) -> Resource:
+    """Parses a stored RLHFJob. An invalid spec raises no error: it gives a Resource with `problem` and no `job`."""
     metadata = stored["metadata"]
     try:
         status = Status.model_validate(stored.get("status", {}))
     except ValidationError:
-        # As good as lost, which is safe: each phase finds its result on the volume.
+        # Discarding an unreadable status is safe, because each phase finds its result or checkpoint on the volume.
         status = Status()
     redact = Redactor(literal_variables(stored.get("spec")))
     resource = Resource(metadata["name"], metadata["uid"], metadata["generation"], status, redact)
@@ -115,6 +118,7 @@ def read_claim(claim: Object) -> Claim:
 def observe_children(
     uid: str, jobs: Iterable[Object], pods: Iterable[Object], terminated: Iterable[PodState]
 ) -> Observed:
+    """Groups Jobs and pods into gangs. `terminated` adds what the watch saw of pods that have ended or been deleted."""
     jobs, present = list(jobs), [read_pod(pod) for pod in pods]
     gangs = {job["metadata"]["name"]: _read_job(job) for job in jobs if _owned_by(job, uid)}
     noted = {pod.uid: pod for pod in terminated if pod.owner_uid == uid}
@@ -152,9 +156,9 @@ def _read_job(job: Object) -> Gang:
         exists=True,
         deleting="deletionTimestamp" in job["metadata"],
         finished=any(condition["type"] in ("Complete", "Failed") for condition in holding),
-        # The policy's only rule is for disruptions, and this record outlives the pod.
+        # The Job's podFailurePolicy matches only disruptions, and this condition remains after the pod is gone.
         evicted=any(condition.get("reason") == "PodFailurePolicy" for condition in holding),
-        # Until the Job controller has seen it resumed, there is no telling its old pods from its new ones.
+        # Until the Job controller marks the Job as resumed, its preempted pods cannot be told from its new pods.
         suspended=job["spec"].get("suspend", False) or suspension in holding,
         admitted_at=datetime.fromisoformat(resumed) if resumed else None,
     )

@@ -1,4 +1,4 @@
-"""A pod as the API server shows it, cut down to what the operator decides from."""
+"""Reduces a pod, as the API server returns it, to the facts that the operator's decisions need."""
 
 import json
 import math
@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 from rlhf_api.outcomes import Report
 from rlhf_operator import names
 
-# How long past its grace period a deleted pod may linger before its node is taken for lost.
+# If a deleted pod still exists this long after its grace period, its node is considered lost.
 LOST_AFTER = timedelta(seconds=15)
 MAX_METRICS = 64
-# The status holds 64-bit integers, and JSON readers are exact up to here.
+# The largest step that is accepted. The status stores 64-bit integers, but many JSON readers round above 2**53.
 MAX_STEP = 2**53
 MAX_DIGESTS = 128
 
-# The kubelet turned the pod away, or shut down under it. Older ones set no DisruptionTarget for these.
+# Pod reasons for a kubelet that rejected the pod or shut down. Older kubelets set no DisruptionTarget for these.
 _NODE_REASONS = ("OutOf", "NodeAffinity", "NodeShutdown", "Terminated", "UnexpectedAdmissionError")
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _NO_REASON = "Kubernetes gave no reason"
 
 
 class Symptom(NamedTuple):
-    """In Kubernetes' own words."""
+    """The reason and message with which Kubernetes explains why a pod is not running."""
 
     reason: str
     message: str
@@ -32,6 +32,8 @@ class Symptom(NamedTuple):
 
 @dataclass(frozen=True)
 class Exit:
+    """How a pod's container ended, or how the pod failed as a whole."""
+
     at: datetime
     container: str = names.CONTAINER
     code: int | None = None  # None: the pod failed as a whole
@@ -52,19 +54,19 @@ class PodState:
     stopped: bool = False
     node_silent: bool = False
     waiting_for: Symptom | None = None
-    being_set_up: bool = False  # on a node, with no container made yet
+    being_set_up: bool = False  # Pending, and its sandbox is not ready yet
     exit: Exit | None = None
     disruption: str = ""
     deleted_at: datetime | None = None
-    delete_by: datetime | None = None
+    delete_by: datetime | None = None  # deletionTimestamp: the end of the grace period
 
     def lost(self, now: datetime) -> bool:
-        """A dead kubelet never finishes deleting its pods."""
+        """Returns whether the pod's node seems dead: it is unreachable, or the pod's deletion is overdue."""
         overdue = self.delete_by is not None and now >= self.delete_by + LOST_AFTER
         return not self.stopped and (self.node_silent or overdue)
 
     def alive(self, now: datetime) -> bool:
-        """Whether it may yet save a checkpoint. A pod that is deleted before its trainer starts has none to save."""
+        """Returns whether the pod may still write a checkpoint. A pod deleted before its trainer started will not."""
         return not self.stopped and not self.lost(now) and (self.running or self.delete_by is None)
 
 
@@ -85,7 +87,7 @@ def read_pod(pod: Mapping[str, Any]) -> PodState:
         stopped=status.get("phase") in ("Succeeded", "Failed"),
         node_silent=_node_silent(status),
         waiting_for=_waiting_for(status),
-        being_set_up=status.get("phase") == "Pending" and not _holds(status, "PodReadyToStartContainers"),
+        being_set_up=status.get("phase") == "Pending" and not _is_true(status, "PodReadyToStartContainers"),
         exit=_exit(status, trainer, created=datetime.fromisoformat(metadata["creationTimestamp"])),
         disruption=_disruption(status, trainer),
         deleted_at=delete_by - timedelta(seconds=grace) if delete_by else None,
@@ -116,7 +118,7 @@ def _informativeness(exit: Exit) -> int:
 
 
 def storable_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """JSON has no NaN, and a pod must not be able to fill the status."""
+    """Returns at most MAX_METRICS finite metrics, because JSON has no NaN and the status has a limited size."""
     named = [(name, value) for name, value in metrics.items() if len(name) <= 128 and name.isprintable()]
     numbers = [(name, value) for name, value in named if isinstance(value, int | float)]
     return dict([(name, float(value)) for name, value in numbers if math.isfinite(value)][:MAX_METRICS])
@@ -135,7 +137,7 @@ def _exit(status: Mapping[str, Any], trainer: Mapping[str, Any], created: dateti
                 container, ended = init["name"], state
     if not ended:
         return Exit(at=created, reason=_NO_REASON) if status.get("phase") == "Failed" else None
-    # Where the container never started, the message is the runtime's own.
+    # If the container never started, the message is the container runtime's error.
     reason = ended.get("message", "") if ended.get("reason") == "StartError" else ended.get("reason", "")
     return Exit(
         at=_time(ended.get("finishedAt")) or created,
@@ -147,22 +149,23 @@ def _exit(status: Mapping[str, Any], trainer: Mapping[str, Any], created: dateti
 
 
 def _report(message: str) -> Report | None:
+    """Parses a termination message. Returns None if it is not a report that the status can store."""
     try:
         fields = json.loads(message)
         report = Report.model_validate(fields | {"metrics": storable_metrics(fields.get("metrics", {}))})
-        # JSON can spell half of a surrogate pair, which no status can hold.
+        # This raises on a lone surrogate, which JSON can encode but the status cannot store.
         report.model_dump_json()
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
     return report if 0 <= report.steps < MAX_STEP and len(report.digests) <= MAX_DIGESTS else None
 
 
-def _holds(status: Mapping[str, Any], kind: str) -> bool:
+def _is_true(status: Mapping[str, Any], kind: str) -> bool:
     return any(each["type"] == kind and each["status"] == "True" for each in status.get("conditions", []))
 
 
 def _node_silent(status: Mapping[str, Any]) -> bool:
-    """The node controller marks a silent node's pods as not ready. Unlike a kubelet, it gives no reason."""
+    """Detects an unreachable node. The node controller sets Ready=False but, unlike a kubelet, no reason."""
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
     ready, containers = conditions.get("Ready", {}), conditions.get("ContainersReady", {})
     return ready.get("status") == "False" and not ready.get("reason") and containers.get("status") == "True"
@@ -173,8 +176,8 @@ def _disruption(status: Mapping[str, Any], trainer: Mapping[str, Any]) -> str:
         if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
             return f"was evicted ({condition.get('reason', 'no reason given')})"
     if status.get("phase") == "Failed" and status.get("reason", "").startswith(_NODE_REASONS):
-        return f"was turned away by its node ({status['reason']})"
-    # The runtime's word for a container that it finds dead after a reboot too quick for the node to be missed.
+        return f"was rejected by its node ({status['reason']})"
+    # The container runtime reports Unknown after a reboot that was too quick for the node to be marked not ready.
     if trainer.get("state", {}).get("terminated", {}).get("reason") == "Unknown":
         return "was ended by a restart of its node"
     return ""

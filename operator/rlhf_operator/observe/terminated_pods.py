@@ -1,4 +1,4 @@
-"""Endings of pods, noted as their events arrive. An evicted pod can be gone before a worker looks."""
+"""A cache of terminated pods, filled from watch events. An evicted pod can be gone before a reconcile lists it."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,14 +12,19 @@ class TerminatedPods:
         self._pods: dict[JobRef, dict[str, PodState]] = {}
 
     def note(self, job: JobRef, pod: PodState, *, in_order: bool) -> None:
-        """`in_order` is false for pods that were listed, not watched: nothing tells what happened to them first."""
+        """Remembers the pod if it has exited, been disrupted or been deleted.
+
+        `in_order` is false for pods from a list rather than a watch event, since a list does not show which pod ended
+        first.
+        """
         if not (pod.exit or pod.disruption or pod.delete_by):
             return
         noted = self._pods.setdefault(job, {})
         if earlier := noted.get(pod.uid):
             pod = merge_pod_states(earlier, pod)
         elif in_order and pod.delete_by and not pod.disruption and not pod.exit:
-            # `kubectl delete pod` leaves no mark. Only the order tells it from the Job stopping a failed pod's peers.
+            # `kubectl delete pod` sets no condition. But the Job controller deletes pods only after one has failed, so
+            # a deletion that comes before any failure came from outside.
             gang = [other for other in noted.values() if other.job_name == pod.job_name]
             if all(other.exit and other.exit.code == 0 for other in gang):
                 pod = replace(pod, disruption="was deleted")
@@ -29,6 +34,7 @@ class TerminatedPods:
         return list(self._pods.get(job, {}).values())
 
     def keep_only(self, job: JobRef, job_names: Collection[str]) -> None:
+        """Forgets the pods of `job`, except those of the Kubernetes Jobs in `job_names`."""
         kept = {uid: pod for uid, pod in self._pods.pop(job, {}).items() if pod.job_name in job_names}
         if kept:
             self._pods[job] = kept

@@ -1,4 +1,4 @@
-"""Kubernetes' Warning Events about our Jobs and pods. Some causes, such as a full quota, are told nowhere else."""
+"""A cache of Warning Events about Jobs and pods. Some errors, such as a full quota, are reported nowhere else."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -8,9 +8,9 @@ from rlhf_operator import names
 from rlhf_operator.names import JobRef
 from rlhf_operator.observe.pod_state import Symptom
 
-# The commonest warnings in any cluster are left with the API server. A pod's own status says the same.
+# The watch leaves out the most common warnings in any cluster. A pod's own status has the same information.
 FIELD_SELECTOR = "type=Warning,reason!=BackOff,reason!=Unhealthy,reason!=FailedScheduling"
-# Anyone may write Events in their own namespace, so what is kept is bounded.
+# Anyone may write Events in their own namespace, so the cache has a size limit.
 MAX_OBJECTS = 4096
 MAX_PER_OBJECT = 4
 MAX_MESSAGE_LENGTH = 1024
@@ -23,11 +23,11 @@ _REASONS = {
 
 class WarningEvents:
     def __init__(self) -> None:
-        # By the namespace and UID of what is complained about, then by the Event's UID.
+        # Indexed by the namespace and UID of the Job or pod, and then by the Event's UID.
         self._noted: OrderedDict[tuple[str, str], dict[str, tuple[str, Symptom]]] = OrderedDict()
 
     def note(self, event: Mapping[str, Any]) -> JobRef | None:
-        """Returns the job that the Event seems to be about."""
+        """Remembers a relevant Event and returns the RLHFJob that it seems to be about, or else returns None."""
         about, metadata = event.get("involvedObject", {}), event["metadata"]
         name = names.job_of_child(about.get("name", ""))
         if not name or event.get("reason") not in _REASONS.get(about.get("kind"), ()):
@@ -43,7 +43,7 @@ class WarningEvents:
         return JobRef(metadata["namespace"], name)
 
     def about(self, objects: Iterable[Mapping[str, Any]]) -> dict[str, tuple[Symptom, ...]]:
-        """By UID, oldest first."""
+        """Returns the remembered warnings about each of `objects`, by the object's UID, oldest first."""
         subjects = [(item["metadata"]["namespace"], item["metadata"]["uid"]) for item in objects]
         return {
             subject[1]: tuple(symptom for _, symptom in self._noted[subject].values())

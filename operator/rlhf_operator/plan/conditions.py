@@ -1,4 +1,4 @@
-"""From a job's state to the fields that people and GitOps tools read."""
+"""Fills in the status fields that people and GitOps tools read: phase, reason, message and conditions."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,8 +10,9 @@ MAX_MESSAGE_LENGTH = 4096
 
 Stage = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
 
-# kstatus must never see Reconciling and Stalled together, and takes Failed alone for healthy.
-_HOLDING: dict[Stage, tuple[ConditionType, ...]] = {
+# The conditions that are True at each stage. kstatus, which Flux uses, must never see Reconciling and Stalled together,
+# and would count a job as healthy if only Failed were True.
+_TRUE_CONDITIONS: dict[Stage, tuple[ConditionType, ...]] = {
     "Pending": (ConditionType.RECONCILING,),
     "Running": (ConditionType.READY,),
     "Suspended": (ConditionType.READY, ConditionType.SUSPENDED),
@@ -22,6 +23,8 @@ _HOLDING: dict[Stage, tuple[ConditionType, ...]] = {
 
 @dataclass(frozen=True)
 class Summary:
+    """The state of the job as a whole, as `plan` has decided it."""
+
     stage: Stage
     reason: str
     message: str
@@ -29,11 +32,12 @@ class Summary:
 
 
 def summarise(status: Status, summary: Summary, generation: int, now: datetime) -> Status:
+    """Returns `status` with the summary's phase, reason, message and conditions, and the step and reward columns."""
     message = summary.message[:MAX_MESSAGE_LENGTH]
     earlier = {(condition.type, condition.status): condition.last_transition_time for condition in status.conditions}
     conditions = []
     for kind in ConditionType:
-        holds: Literal["True", "False"] = "True" if kind in _HOLDING[summary.stage] else "False"
+        holds: Literal["True", "False"] = "True" if kind in _TRUE_CONDITIONS[summary.stage] else "False"
         conditions.append(
             Condition(
                 type=kind,

@@ -1,4 +1,4 @@
-"""Why a gang has not started: from Kubernetes' scattered words to one cause and what to do about it. Pure."""
+"""Explains why a phase's pods have not started, from pod statuses and Warning Events, and advises on a fix."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ MAX_DETAIL_LENGTH = 700
 
 
 class Cause(StrEnum):
-    """In order of precedence."""
+    """The values of `status.reason` for pods that cannot start. If several apply, the first listed here is shown."""
 
     QUOTA_EXCEEDED = "QuotaExceeded"
     POD_SECURITY = "PodSecurity"
@@ -38,7 +38,7 @@ class PendingReason:
     message: str
 
 
-# The first pattern that is found in "<reason>: <message>" decides.
+# A symptom gets the cause of the first pattern that is found in "<reason>: <message>".
 _RULES = {
     Cause.IMAGE_PULL: r"^(ErrImage\w+|ImagePullBackOff|InvalidImageName|ImageInspectError|RegistryUnavailable):",
     Cause.QUOTA_EXCEEDED: r"(exceeded|failed) quota",
@@ -54,10 +54,10 @@ _RULES = {
     Cause.NODE_TROUBLE: r"",
 }
 _ADVICE = {
-    Cause.QUOTA_EXCEEDED: "the namespace's quota does not allow it. Raise the quota, or change {compute}.resources",
-    Cause.POD_SECURITY: "the namespace's Pod Security level forbids its pods. Take what is named out of podTemplate",
+    Cause.QUOTA_EXCEEDED: "the namespace's quota refuses its objects. Raise the quota, or change {compute}.resources",
+    Cause.POD_SECURITY: "the namespace's Pod Security level forbids its pods. Remove the named fields from podTemplate",
     Cause.SERVICE_ACCOUNT_MISSING: "its ServiceAccount is missing. Create it, or change spec.serviceAccountName",
-    Cause.REFUSED: "the API server refuses to create what it needs",
+    Cause.REFUSED: "the API server refuses to create its Job, pods, Service or claim",
     Cause.CLAIM_MISSING: "a claim that its pods mount is missing. Create it",
     Cause.CLAIM_UNBOUND: "a claim has no volume yet. Check that its storage class exists and offers its access mode",
     Cause.SECRET_MISSING: "a Secret, or a key in one, is missing. Create it in this namespace",
@@ -67,18 +67,19 @@ _ADVICE = {
     Cause.MOUNT_FAILED: "a volume cannot be mounted",
     Cause.NODE_TROUBLE: "a node cannot start its pod",
 }
-# What differs from one try to the next, or says nothing to a user.
+# The parts of Kubernetes' messages that differ between retries, or that do not help a user.
 _NOISE = re.compile(
     r'\(combined from similar events\): |Error creating: |pods "[^"]*" is forbidden: | (no new claims|preemption:).*',
     re.DOTALL,
 )
-# Their words hold ids and times, or take turns, for as long as the cause lasts.
+# For these causes Kubernetes' message keeps changing: it includes ids and times, or two messages alternate.
 _CHANGING_TEXT = (Cause.IMAGE_PULL, Cause.MOUNT_FAILED, Cause.NODE_TROUBLE, Cause.REFUSED)
-# Their words hold counts of nodes and of use, which other people's work changes.
+# For these causes Kubernetes' message includes node counts and quota usage, which other workloads change.
 _CHANGING_COUNTS = (Cause.UNSCHEDULABLE, Cause.QUOTA_EXCEEDED)
 
 
 def diagnose(phase: str, gang: Gang, observed: Observed) -> PendingReason | None:
+    """Returns the main cause that keeps the gang from starting, with advice, or None if Kubernetes reports none."""
     found = [(_cause(symptom), _NOISE.sub("", symptom.message)) for symptom in _symptoms(gang, observed)]
     if not found:
         return None
@@ -91,7 +92,10 @@ def diagnose(phase: str, gang: Gang, observed: Observed) -> PendingReason | None
 
 @renamed_keywords(hold_up="reason")
 def debounced(reason: PendingReason, before: Status) -> PendingReason:
-    """Keeps the words that the status has while they mean the same, so that a waiting job is not written to."""
+    """Returns `reason` with the message that the status already has, if the new message means the same.
+
+    Otherwise every change of a node count or a request id in Kubernetes' text would cause a status write.
+    """
     if before.reason != reason.cause:
         return reason
     only_counts_differ = re.sub(r"\d+", "", before.message) == re.sub(r"\d+", "", reason.message)
@@ -106,11 +110,15 @@ def _cause(symptom: Symptom) -> Cause:
 
 
 def _symptoms(gang: Gang, observed: Observed) -> Iterator[Symptom]:
-    """An Event outlives its cause, so it counts only while the step that it is about is still to be done."""
+    """Yields the errors that still apply.
+
+    An Event outlives its cause. So a Job's Events count only while the Job lacks pods, and a pod's Events only until
+    its sandbox is ready.
+    """
     if observed.create_error:
         yield Symptom("FailedCreate", observed.create_error)
     if len(gang.pods) < gang.nodes:
-        # Pods are checked in a fixed order, so the latest refusal is the one that still holds.
+        # Admission checks run in a fixed order, so only the latest refusal still applies.
         yield from observed.warnings.get(gang.uid, ())[-1:]
     for pod in gang.pods:
         if pod.waiting_for:

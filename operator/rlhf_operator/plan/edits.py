@@ -1,4 +1,4 @@
-"""Brings the phases in a status into line with the spec, keeping all that an edit leaves valid."""
+"""Applies an edited spec to the phases in the status. Phases that the edit does not affect keep their progress."""
 
 import hashlib
 import json
@@ -17,7 +17,10 @@ from rlhf_operator.plan import transitions
 
 
 def pod_spec_hash(job: Job, phase: PhaseName) -> str:
-    """Covers the user's settings, not the generated pod, so that upgrading the operator restarts no gang."""
+    """Returns a hash of the settings that decide where and how a phase's pods run. The status stores it as `shape`.
+
+    It covers the user's settings and not the generated pod, so that upgrading the operator restarts no pods.
+    """
     spec, for_kueue = job.spec, {name: value for name, value in job.labels.items() if name.startswith(KUEUE_PREFIX)}
     parts = {
         **({"labels": for_kueue} if for_kueue else {}),
@@ -30,28 +33,29 @@ def pod_spec_hash(job: Job, phase: PhaseName) -> str:
 
 
 def apply_edits(status: Status, job: Job, generation: int, claim: Claim | None) -> Status:
+    """Returns the status with one entry for each phase of the spec, and with the phases that must run again reset."""
     spec, entries = job.spec, {entry.name: entry for entry in status.phases}
     claim_uid = _claim_uid(status, job, generation, claim)
     if status.claim_name != claim_name(job) or status.claim_uid not in (None, claim_uid):
-        # The results are on the other volume.
+        # The job has a different claim, and the results of its phases are on the previous one.
         entries = {name: _reset(entry, key=None, finished_keys=[]) for name, entry in entries.items()}
     order = phase_order(spec, status.digests)
     for name in order:
         if name not in entries or entries[name].state is PhaseState.SKIPPED:
             entries[name] = _reset(entries.get(name, PhaseStatus(name=name)), key=None)
     for name in set(entries) - set(order):
-        # Kept for its attempt count and finished keys alone.
+        # A removed phase stays listed, only to remember its attempt number and its finished cache keys.
         entries[name] = transitions.skip(entries[name], **_cleared_fields(entries[name]))
 
     if entries["prepare"].key != (key := prepare_key(spec)):
-        # New inputs, or a new revision: what failed gets another try.
+        # New inputs or a new spec.revision give the failed phases another try.
         failed = [entry for entry in entries.values() if entry.state is PhaseState.FAILED and not _is_final(entry)]
         entries |= {entry.name: _reset(entry, entry.key) for entry in failed}
     if _was_refused(entries["prepare"]) and generation != status.observed_generation:
-        # prepare also refuses settings that are not in its key, such as compute.deepspeed.
+        # Any edit retries prepare, because it also rejects settings outside its cache key, such as compute.deepspeed.
         entries["prepare"] = _reset(entries["prepare"], key)
     entries["prepare"] = _edited(entries["prepare"], key, job)
-    # Until prepare is done the other keys are unknown, and a phase that is running may well keep its key.
+    # The other cache keys are unknown until prepare succeeds. A running phase goes on, as its cache key may not change.
     if entries["prepare"].state is PhaseState.SUCCEEDED:
         for name, key in _training_keys(spec, status.digests).items():
             entries[name] = _gated(_edited(entries[name], key, job), spec)
@@ -62,7 +66,11 @@ def apply_edits(status: Status, job: Job, generation: int, claim: Claim | None) 
 
 
 def _claim_uid(status: Status, job: Job, generation: int, claim: Claim | None) -> str | None:
-    """A job that has ended takes no notice of a new claim until it is edited: the name may have gone to other work."""
+    """Returns the UID of the claim that the job's results are on.
+
+    A job that has ended ignores a new claim of the same name until the job is edited, because the name may have been
+    reused for other work.
+    """
     if claim is None:
         return status.claim_uid if status.claim_name == claim_name(job) else None
     ended = status.phase in ("Succeeded", "Failed") and status.reason != Outcome.INVALID_SPEC
@@ -80,6 +88,7 @@ def _training_keys(spec: Spec, digests: Mapping[str, str]) -> dict[PhaseName, st
 
 
 def _edited(entry: PhaseStatus, key: str, job: Job) -> PhaseStatus:
+    """Resets the phase if its cache key has changed, or if its pod settings have and it has no final result."""
     if entry.key != key:
         return _reset(entry, key)
     if not _is_final(entry) and entry.state is not PhaseState.PENDING and entry.shape != pod_spec_hash(job, entry.name):
@@ -89,13 +98,16 @@ def _edited(entry: PhaseStatus, key: str, job: Job) -> PhaseStatus:
 
 
 def _is_final(entry: PhaseStatus) -> bool:
-    """Its result is on the volume, where another attempt under the same key would only read it."""
+    """Returns whether the result is on the volume, where a retry under the same cache key would only read it."""
     kept = entry.state is PhaseState.FAILED and entry.outcome in (Outcome.DIVERGED, Outcome.GATE_FAILED)
     return entry.state is PhaseState.SUCCEEDED or kept
 
 
 def _gated(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
-    """Decided afresh on each pass from the phase's final metrics, so that moving a gate starts no pod."""
+    """Compares the phase's final metrics with minAccuracy or minWinRate.
+
+    This is repeated on each reconcile, so changing a threshold takes effect without starting a pod.
+    """
     if not _is_final(entry) or entry.outcome is Outcome.DIVERGED:
         return entry
     if why := failed_gate(gates(spec), entry.name, entry.metrics):

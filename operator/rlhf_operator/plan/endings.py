@@ -1,4 +1,8 @@
-"""Whether an attempt has ended, and why. Causes rank: success, permanent, disruption, crash, a peer's SIGTERM."""
+"""Decides whether an attempt has ended, and with which outcome.
+
+One failure usually takes down every pod of the gang, each with a different error. The likeliest root cause is chosen in
+this order: success, a permanent failure, a disruption such as an eviction, a crash, and last a SIGTERM.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -7,7 +11,7 @@ from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, Report
 from rlhf_operator.observe.observed import Gang
 from rlhf_operator.observe.pod_state import Exit, PodState
 
-# How long a gang's other pods get to give their side. Kubernetes takes 50 s to notice a lost node.
+# After one pod ends, how long the other pods get to report. Kubernetes takes 50 s to notice a lost node.
 SETTLE_TIME = timedelta(seconds=90)
 
 _SIGKILL, _SIGTERM = 137, 143
@@ -16,6 +20,8 @@ _EVICTED_FOR_MEMORY = "low on resource: memory"
 
 @dataclass(frozen=True)
 class Ending:
+    """How an attempt ended. `report` is the trainer's termination message, if a pod wrote one."""
+
     outcome: Outcome
     message: str = ""
     report: Report | None = None
@@ -23,12 +29,13 @@ class Ending:
 
 @dataclass(frozen=True)
 class Settling:
-    """A pod has ended, but a peer may yet give a cause that ranks higher."""
+    """A pod has ended, but the other pods have until `until` to report a more likely root cause."""
 
     until: datetime
 
 
 def find_ending(gang: Gang, key: str, was_running: bool, now: datetime) -> Ending | Settling | None:
+    """Returns how the attempt ended, or Settling while more pods may report, or None if it has not ended."""
     pods = (*gang.pods, *gang.vanished)
     exits = sorted(((pod, pod.exit) for pod in pods if pod.exit), key=lambda pair: (pair[1].at, pair[0].rank))
     ended = [(exit.at, ending) for pod, exit in exits if (ending := _pod_ending(pod, exit, key))]
@@ -47,12 +54,12 @@ def find_ending(gang: Gang, key: str, was_running: bool, now: datetime) -> Endin
     ranked = [
         *(ending for ending in endings if ending.outcome is Outcome.SUCCEEDED),
         *(ending for ending in endings if not ending.outcome.retryable),
-        # Kubernetes calls this a disruption, but the next attempt would outgrow its node just the same.
+        # Kubernetes counts a memory eviction as a disruption, but the next attempt would run out of memory too.
         *(_out_of_memory(pod) for pod, exit in exits if _EVICTED_FOR_MEMORY in exit.reason),
         *([Ending(Outcome.INTERRUPTED, disruption)] if disruption else []),
         # A rank that is killed for memory takes its peers down with it, perhaps within the same second.
         *(ending for ending in endings if ending.outcome is Outcome.OUT_OF_MEMORY),
-        # Likewise the first pod whose watchdog fires.
+        # The same goes for the first pod whose stall watchdog fires.
         *(ending for ending in endings if ending.outcome is Outcome.HUNG),
         *(ending for ending in endings if ending.outcome is Outcome.CRASHED),
         *endings,
@@ -62,12 +69,13 @@ def find_ending(gang: Gang, key: str, was_running: bool, now: datetime) -> Endin
 
 
 def reported_checkpoint(gang: Gang, key: str) -> int:
-    """The newest checkpoint's step, by the word of any pod: the one that caused the ending may have said nothing."""
+    """Returns the highest checkpoint step that any pod reported. The pod that failed may have reported nothing."""
     reports = [pod.exit.report for pod in (*gang.pods, *gang.vanished) if pod.exit and pod.exit.report]
     return max((report.steps for report in reports if report.key == key and report.outcome.retryable), default=0)
 
 
 def _disruption(gang: Gang, was_running: bool, now: datetime) -> str:
+    """Describes what stopped the attempt from outside, such as an eviction, or returns an empty string."""
     pods = (*gang.pods, *gang.vanished)
     if gang.deleting or (not gang.exists and (was_running or pods)):
         return "its Job was deleted"
@@ -81,13 +89,13 @@ def _disruption(gang: Gang, was_running: bool, now: datetime) -> str:
 
 
 def _pod_ending(pod: PodState, exit: Exit, key: str) -> Ending | None:
-    """None for a follower's success: node 0 may still be saving the model."""
+    """Interprets one pod's exit. Success on a node other than 0 gives None: node 0 may still be saving the model."""
     if (report := exit.report) and report.key == key:
         if report.outcome is Outcome.SUCCEEDED:
             return Ending(report.outcome, report.message, report) if pod.rank == 0 else None
         if not report.outcome.retryable:
             return Ending(report.outcome, report.message, report)
-        # What a launcher that was killed has left is only the step of its last checkpoint.
+        # A killed launcher leaves a provisional report, in which only the checkpoint step is meaningful.
         if exit.reason != "OOMKilled" and exit.code != _SIGKILL:
             return Ending(report.outcome, f"pod {pod.name}: {report.message or report.outcome}", report)
     if exit.reason == "OOMKilled":

@@ -1,4 +1,4 @@
-"""The Events that a change of status calls for. Deriving them from the change means that none is sent twice."""
+"""Builds the Events for a change of status. They are sent only once that change is written, so never twice."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,16 +24,19 @@ def attempt_ended(entry: PhaseStatus, ending: Ending) -> Event:
 
 
 def attempt_started(entry: PhaseStatus, job_name: str, spec: Spec, overruled: list[str]) -> Iterator[Event]:
+    """Yields the Event for a new attempt, and a warning if the operator overrode fields of the podTemplate."""
     if entry.reuse == "Taken":
-        yield Event("PhaseReused", f"{entry.name} has been trained under this key; Job {job_name} takes the result")
+        yield Event("PhaseReused", f"{entry.name} has a result for this cache key; Job {job_name} reuses it")
     else:
         nodes = spec.compute_for(entry.name).nodes
         yield Event("PhaseStarted", f"Started {entry.name} on {nodes} node{'s' * (nodes > 1)} as Job {job_name}")
     if overruled:
-        yield Event("PodTemplateOverruled", f"The operator sets these itself: {', '.join(overruled)}", warning=True)
+        message = f"These podTemplate fields are ignored, because the operator sets them: {', '.join(overruled)}"
+        yield Event("PodTemplateOverruled", message, warning=True)
 
 
 def edits_applied(before: Status, after: Status) -> Iterator[Event]:
+    """Yields an Event for each phase that an edit has reset or stopped."""
     earlier = {entry.name: entry.state for entry in before.phases}
     for entry in after.phases:
         was = earlier.get(entry.name, PhaseState.PENDING)
@@ -44,6 +47,7 @@ def edits_applied(before: Status, after: Status) -> Iterator[Event]:
 
 
 def job_changed(before: Status, after: Status) -> Iterator[Event]:
+    """Yields the Events for the job as a whole: its pods cannot start, or it was suspended, resumed or has ended."""
     if (before.phase, before.message) == (after.phase, after.message):
         return
     if after.reason != before.reason and after.reason in set(Cause):

@@ -1,4 +1,7 @@
-"""Living with Kueue, which admits a Job by resuming it and preempts it by suspending it. The attempt goes on."""
+"""Follows Kueue, which admits a Job by resuming it and preempts it by suspending it.
+
+A preemption does not end the attempt: the same Job gets new pods when Kueue admits it again.
+"""
 
 from dataclasses import replace
 from datetime import datetime
@@ -10,11 +13,11 @@ from rlhf_operator.observe.pod_state import PodState
 from rlhf_operator.plan import transitions
 from rlhf_operator.plan.diagnosis import Cause, PendingReason
 
-PREEMPTED = "its queue suspended it. It goes on from its checkpoint when it is admitted again"
+PREEMPTED = "its queue preempted it. It resumes from its checkpoint when it is admitted again"
 
 
 def since_admission(gang: Gang) -> Gang:
-    """Without the pods that a preemption has stopped, whose end is not the attempt's."""
+    """Returns the gang without the pods that a preemption stopped, since their exits do not end the attempt."""
 
     def current(pod: PodState) -> bool:
         stopped_before = pod.deleted_at and gang.admitted_at and pod.deleted_at <= gang.admitted_at
@@ -24,10 +27,11 @@ def since_admission(gang: Gang) -> Gang:
 
 
 def follow_queue(entry: PhaseStatus, gang: Gang, now: datetime) -> PhaseStatus:
+    """Moves the phase to Queued while its Job is suspended, and to Starting when the Job is admitted."""
     if gang.suspended:
         preempted = {"outcome": Outcome.INTERRUPTED, "message": PREEMPTED} if entry.state is PhaseState.RUNNING else {}
         return transitions.queue(entry, **preempted)
-    # Both the preemption and the admission may have passed unseen.
+    # The Job may have been preempted and admitted again between two reconciles.
     readmitted = gang.admitted_at and entry.attempt_started_at and gang.admitted_at > entry.attempt_started_at
     if readmitted or (gang.exists and entry.state is PhaseState.QUEUED):
         return transitions.admit(entry, attempt_started_at=gang.admitted_at or now)
@@ -35,8 +39,7 @@ def follow_queue(entry: PhaseStatus, gang: Gang, now: datetime) -> PhaseStatus:
 
 
 def waiting_in_queue(phase: str, queue: str | None) -> PendingReason:
+    """Returns the status reason and message for a phase whose Job is suspended."""
     if queue is None:
         return PendingReason(Cause.QUEUED, f"{phase} waits: something other than the operator has suspended its Job")
-    return PendingReason(
-        Cause.QUEUED, f"{phase} waits in the queue {queue}. `kubectl describe workloads` has Kueue's reasons"
-    )
+    return PendingReason(Cause.QUEUED, f"{phase} waits in the queue {queue}. `kubectl describe workloads` shows why")

@@ -1,4 +1,4 @@
-"""What a job keeps of the chart's values, so that an upgrade changes nothing under it."""
+"""Pins the chart's trainer image and jobDefaults in a job's status, so that `helm upgrade` does not affect the job."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from rlhf_operator.settings import OperatorSettings
 
 
 def follow_chart(status: Status, settings: OperatorSettings) -> Status:
+    """Returns the status with the chart's values pinned. A phase stuck on an image pull restarts if they changed."""
     cannot_pull = status.reason == Cause.IMAGE_PULL
     taken: dict[str, Any] = {"image_pull_secrets": settings.trainer_pull_secrets}
     if status.pinned_defaults is None:
         taken["pinned_defaults"] = settings.job_defaults
-    # An image that has never run is not worth keeping, and mending the chart must free the jobs that it stopped.
+    # An image that was never pulled is not kept, so that correcting the chart's image unblocks the job.
     if status.pinned_image is None or (cannot_pull and not status.digests):
         taken["pinned_image"] = settings.trainer_image
     followed = status.model_copy(update=taken)

@@ -1,4 +1,4 @@
-"""What an attempt's ending does to its phase, and when the next attempt is due."""
+"""Records the end of an attempt in its phase's status, and decides whether and when the phase restarts."""
 
 from datetime import datetime, timedelta
 
@@ -9,25 +9,27 @@ from rlhf_operator.plan.endings import Ending
 
 FIRST_BACKOFF = timedelta(seconds=5)
 MAX_BACKOFF = timedelta(minutes=5)
-# A node that turns every pod away must not make the operator spin, so only so many quick restarts are immediate.
+# Interrupted attempts restart at once, but only this many times in a row if each lasted less than QUICK_ATTEMPT. After
+# that they back off, so that a node that rejects every pod cannot cause a busy loop.
 IMMEDIATE_INTERRUPTIONS = 3
 QUICK_ATTEMPT = timedelta(minutes=10)
 MAX_FINISHED_KEYS = 16
 
 
 def backoff(count: int) -> timedelta:
+    """Returns the delay after `count` failures in a row: 5 s, doubling up to 5 minutes."""
     return min(FIRST_BACKOFF * 2 ** min(count - 1, 16), MAX_BACKOFF)
 
 
 def record_checkpoint(entry: PhaseStatus, step: int) -> PhaseStatus:
-    """A new checkpoint is progress, after which earlier crashes and interruptions no longer count."""
+    """Records a checkpoint's step. A newer checkpoint is progress, so it resets the crash and interruption counts."""
     if step <= entry.checkpoint_step:
         return entry
     return entry.model_copy(update={"checkpoint_step": step, "step": step, "crashes": 0, "interruptions": 0})
 
 
 def record_ending(entry: PhaseStatus, ending: Ending, now: datetime) -> PhaseStatus:
-    """A retryable ending leaves the phase Restarting; `limit_restarts` then has the last word."""
+    """Returns the phase after its attempt ended. A crash gives Restarting, which `limit_restarts` may then fail."""
     entry = entry.model_copy(update={"outcome": ending.outcome, "message": ending.message, "ended_at": now})
     report = ending.report
     if ending.outcome is Outcome.INTERRUPTED:
@@ -48,7 +50,7 @@ def record_ending(entry: PhaseStatus, ending: Ending, now: datetime) -> PhaseSta
 
 
 def limit_restarts(entry: PhaseStatus, max_restarts: int) -> PhaseStatus:
-    """Decided afresh on each pass, so that raising maxRestarts revives a phase that had used them up."""
+    """Applies spec.maxRestarts. This is repeated on each reconcile, so raising the limit restarts a failed phase."""
     if entry.outcome not in (Outcome.CRASHED, Outcome.OUT_OF_MEMORY, Outcome.HUNG):
         return entry
     if entry.state is PhaseState.RESTARTING and entry.crashes > max_restarts:
@@ -59,7 +61,7 @@ def limit_restarts(entry: PhaseStatus, max_restarts: int) -> PhaseStatus:
 
 
 def restart_due(entry: PhaseStatus) -> datetime | None:
-    """None: at once."""
+    """Returns the time at which the phase's back-off ends, or None if it may start at once."""
     if entry.state is not PhaseState.RESTARTING or entry.ended_at is None:
         return None
     count = entry.interruptions - IMMEDIATE_INTERRUPTIONS if entry.outcome is Outcome.INTERRUPTED else entry.crashes

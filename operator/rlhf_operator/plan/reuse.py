@@ -1,4 +1,4 @@
-"""Whether a phase is to be trained, taken ready-made, or left for now to the job that spec.reuseFrom names."""
+"""Decides whether to train a phase, reuse a finished result, or wait for the job that spec.reuseFrom names."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -15,15 +15,15 @@ class Reuse(Enum):
 
 
 def goes_first(name: str, named: Sequence[str | None]) -> bool:
-    """Of jobs that name each other in a circle, the first by name must not wait.
+    """Returns whether the job `name` is in a reuseFrom cycle and sorts first in it. That job trains without waiting.
 
-    `named` is this job's reuseFrom, then that job's, and so on.
+    `named` is this job's reuseFrom, then that job's reuseFrom, and so on. For the job "a", ["b", "a"] is a cycle.
     """
     return name in named and all(name < other for other in named[: named.index(name)] if other)
 
 
 def plan_reuse(name: str, claim: str, entry: PhaseStatus, sources: Sequence[Resource]) -> Reuse:
-    """`sources` is the job that this one names, the one that that names, and so on, as far as they exist."""
+    """Returns how the phase gets its result. `sources` is the chain of existing jobs reached through reuseFrom."""
     if not runs_as_gang(entry.name) or entry.reuse == "Missing":
         return Reuse.TRAIN
     if entry.key in entry.finished_keys:

@@ -1,4 +1,4 @@
-"""Whether a claim can serve a job. Some volumes do not enforce their access mode, so it is checked here."""
+"""Checks that an existing claim suits a job. Access modes are checked too, as some volumes do not enforce them."""
 
 from kubernetes.utils.quantity import parse_quantity
 
@@ -10,9 +10,10 @@ from rlhf_operator.observe.observed import Claim
 
 
 def check_claim(job: Job, claim: Claim) -> None:
+    """Raises InvalidSpec if the claim's access modes, storage class or size do not fit the spec."""
     name, asked = claim_name(job), storage(job.spec)
     _check_access_modes(job, f"spec.storage: the claim {name}", claim.access_modes)
-    # The operator creates a claim but never changes one, and must not pass over a field in silence.
+    # The operator never changes a claim, so a field that the existing claim contradicts is reported, not ignored.
     exists, advice = f"the claim {name} exists already", "Remove this field, or name a new claim in claimName"
     if asked.storage_class_name not in (None, claim.storage_class):
         raise InvalidSpec(f"spec.storage.storageClassName: {exists}, of the class {claim.storage_class}. {advice}")
@@ -27,7 +28,7 @@ def _check_access_modes(job: Job, claim: str, modes: tuple[str, ...]) -> None:
         return
     found = f"{claim} is {', '.join(modes)}"
     if not any(mode.startswith("ReadWrite") for mode in modes):
-        raise InvalidSpec(f"{found}, but results are written to it")
+        raise InvalidSpec(f"{found}, but results are written to it. Use a ReadWrite claim")
     for phase in job.spec.phases:
         if (nodes := job.spec.compute_for(phase).nodes) > 1:
             field = compute_field(job.spec, phase, "nodes")

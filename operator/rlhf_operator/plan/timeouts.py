@@ -1,8 +1,9 @@
-"""The two clocks that the operator keeps for a job: on starting a gang, and on keeping a finished job's pods."""
+"""Computes the deadlines of spec.startTimeoutSeconds and spec.ttlSecondsAfterFinished."""
 
 from datetime import datetime, timedelta
 
 from rlhf_api.outcomes import Outcome
+from rlhf_api.renames import renamed_keywords
 from rlhf_api.spec import Spec
 from rlhf_api.status import ConditionType, PhaseState, PhaseStatus, Status
 from rlhf_operator.observe.controls import Controls
@@ -11,14 +12,16 @@ from rlhf_operator.plan.endings import Ending
 
 
 def start_deadline(entry: PhaseStatus, spec: Spec | Controls) -> datetime | None:
-    """By when every pod of the latest attempt must run."""
+    """Returns the time by which every pod of the latest attempt must be running."""
     if entry.attempt_started_at is None:
         return None
     return entry.attempt_started_at + timedelta(seconds=spec.start_timeout_seconds)
 
 
-def start_timed_out(entry: PhaseStatus, spec: Spec | Controls, hold_up: str) -> Ending:
-    cause = f" {hold_up.rstrip('.')}." if hold_up else ""
+@renamed_keywords(hold_up="pending_reason")
+def start_timed_out(entry: PhaseStatus, spec: Spec | Controls, pending_reason: str) -> Ending:
+    """Returns the ending of an attempt that missed its start deadline. `pending_reason` says why, and may be empty."""
+    cause = f" {pending_reason.rstrip('.')}." if pending_reason else ""
     return Ending(
         Outcome.START_TIMEOUT,
         f"The pods of {entry.name} did not all start within {spec.start_timeout_seconds} s.{cause} "
@@ -27,7 +30,7 @@ def start_timed_out(entry: PhaseStatus, spec: Spec | Controls, hold_up: str) -> 
 
 
 def retry_if_given_longer(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
-    """An attempt that timed out has the deadline that it missed as its end."""
+    """Retries a phase that timed out if spec.startTimeoutSeconds was raised. `ended_at` is the deadline it missed."""
     if entry.state is not PhaseState.FAILED or entry.outcome is not Outcome.START_TIMEOUT:
         return entry
     deadline = start_deadline(entry, spec)
@@ -37,7 +40,7 @@ def retry_if_given_longer(entry: PhaseStatus, spec: Spec) -> PhaseStatus:
 
 
 def expiry(status: Status, spec: Spec | Controls) -> datetime | None:
-    """When the Jobs and pods of a job that has succeeded or failed are to go."""
+    """Returns when the Jobs and pods of a succeeded or failed job are to be deleted, or None if they are kept."""
     if spec.ttl_seconds_after_finished is None:
         return None
     for condition in status.conditions:

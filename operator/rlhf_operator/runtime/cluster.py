@@ -1,4 +1,4 @@
-"""Every call to the API server. Objects stay plain dicts, and each call has a time limit."""
+"""Makes the operator's requests to the API server. Objects are plain dicts, and every request has a timeout."""
 
 import contextlib
 import json
@@ -50,18 +50,19 @@ class Cluster:
         self._client = client
 
     async def job_refs(self, namespaces: Sequence[str]) -> set[JobRef]:
-        """Every RLHFJob in these namespaces, or in all if none is named."""
+        """Returns every RLHFJob in `namespaces`, or in all namespaces if the list is empty."""
         paths = [_COLLECTIONS["RLHFJob"].format(namespace=name) for name in namespaces]
         lists = [await self._call("GET", path, accept=_NAMES_ONLY) for path in paths or [_ALL_JOBS]]
         found = [item["metadata"] for listed in lists for item in listed["items"] or ()]
         return {JobRef(metadata["namespace"], metadata["name"]) for metadata in found}
 
     async def readable(self, namespace: str | None) -> None:
-        """Raises unless RLHFJobs can be listed there, or everywhere."""
+        """Raises ApiError unless RLHFJobs can be listed in `namespace`, or in all namespaces if it is None."""
         path = _COLLECTIONS["RLHFJob"].format(namespace=namespace) if namespace else _ALL_JOBS
         await self._call("GET", path, query={"limit": "1"}, accept=_NAMES_ONLY)
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        """Returns the object, or None if it does not exist."""
         try:
             return await self._call("GET", _COLLECTIONS[kind] + "/{name}", namespace=namespace, name=name)
         except ApiError as error:
@@ -70,9 +71,10 @@ class Cluster:
             return None
 
     async def children(self, kind: ChildKind, job: JobRef, *, fresh: bool) -> list[Object]:
-        """By name, so also what a deleted RLHFJob of that name has left behind.
+        """Lists the objects labelled with the job's name, including leftovers of a deleted RLHFJob of that name.
 
-        For a `fresh` list, the API server may have to read the whole namespace from etcd. Its cache may lag.
+        A `fresh` list is consistent, but the API server may have to read the whole namespace from etcd for it.
+        Otherwise the list comes from the API server's watch cache, which may be stale.
         """
         selector = f"{names.MANAGED_BY_LABEL}={names.MANAGER},{names.JOB_LABEL}={job.name}"
         query = {"labelSelector": selector} | ({} if fresh else {"resourceVersion": "0"})
@@ -80,18 +82,18 @@ class Cluster:
         return list(found["items"])
 
     async def create(self, manifest: Object, *, dry_run: bool = False) -> None:
-        # Strict, or a misspelt field in a podTemplate would be dropped without a word.
+        # Without strict validation, a misspelt field in a podTemplate would be dropped silently.
         query = {"fieldValidation": "Strict", "fieldManager": names.MANAGER} | ({"dryRun": "All"} if dry_run else {})
         path, namespace = _COLLECTIONS[manifest["kind"]], manifest["metadata"]["namespace"]
         await self._call("POST", path, query=query, body=manifest, namespace=namespace)
 
     async def replace(self, changed: Object) -> None:
-        """A conflict if it is no longer as it was read."""
+        """Updates the object. Raises ApiError with status 409 if it has changed since it was read."""
         path, metadata = _COLLECTIONS[changed["kind"]] + "/{name}", changed["metadata"]
         await self._call("PUT", path, body=changed, namespace=metadata["namespace"], name=metadata["name"])
 
     async def delete_job(self, namespace: str, name: str) -> None:
-        # Without a policy the pods are orphaned, and Foreground hangs on a lost node.
+        # The default policy would orphan the pods, and Foreground would wait forever for a pod on a lost node.
         query = {"propagationPolicy": "Background"}
         try:
             await self._call("DELETE", _COLLECTIONS["Job"] + "/{name}", query=query, namespace=namespace, name=name)
@@ -100,7 +102,7 @@ class Cluster:
                 raise
 
     async def write_status(self, stored: Object, status: Object) -> bool:
-        """False if the job has changed since `stored` was read: its resourceVersion is the precondition."""
+        """Writes the status. Returns False if the RLHFJob has been changed or deleted since `stored` was read."""
         path, metadata = _COLLECTIONS["RLHFJob"] + "/{name}/status", stored["metadata"]
         try:
             body, query = stored | {"status": status}, {"fieldManager": names.MANAGER}

@@ -1,6 +1,7 @@
-"""Which replica acts. A moment with two leaders is harmless: names are fixed and status writes are conditional.
+"""Leader election with a Lease.
 
-The client library has an election of its own, but in its asyncio form that cannot create a Lease.
+Two leaders for a moment do no harm, because object names are deterministic and status writes are conditional. The
+Kubernetes client library has leader election too, but its asyncio version cannot create a Lease.
 """
 
 import asyncio
@@ -33,11 +34,12 @@ class Election:
         self._seen_at = 0.0
 
     async def win(self) -> None:
+        """Returns once this replica holds the Lease."""
         while not await self._try_to_hold():
             await asyncio.sleep(RETRY_SECONDS)
 
     async def hold(self) -> None:
-        """Returns when the Lease could not be renewed in time."""
+        """Keeps renewing the Lease, and returns when it could not be renewed in time."""
         with suppress(TimeoutError):
             while True:
                 async with asyncio.timeout(RENEW_DEADLINE_SECONDS):
@@ -45,7 +47,7 @@ class Election:
                     await self.win()
 
     async def resign(self) -> None:
-        """Spares the other replica the wait for the Lease to run out."""
+        """Releases the Lease, so that another replica need not wait for it to expire."""
         with suppress(ApiError, aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(CALL_SECONDS):
                 lease = await self._cluster.get("Lease", self._namespace, self._name)
@@ -70,7 +72,7 @@ class Election:
             lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": ours}
             await self._cluster.create(lease)
             return True
-        # Its age is how long it has looked the same from here, since two nodes' clocks may differ.
+        # Two nodes' clocks may differ, so the Lease's age is how long this replica has seen it unchanged.
         if lease["spec"] != self._seen:
             self._seen, self._seen_at = lease["spec"], time.monotonic()
         held_by_another = lease["spec"].get("holderIdentity", "") not in ("", self._identity)

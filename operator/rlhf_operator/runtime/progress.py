@@ -1,4 +1,7 @@
-"""Asks each running job's rank 0 how far it is. Apart from the workers, since a pod may be slow, or worse."""
+"""Polls rank 0 of each running job for its step and metrics.
+
+Polling runs outside the reconcile workers, because a pod runs user code and may answer slowly or with garbage.
+"""
 
 import asyncio
 import json
@@ -18,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 
 def progress_session() -> aiohttp.ClientSession:
-    # With a limit on connections, one tenant's silent pods would hold up everyone's polls.
+    # With a connection limit, one tenant's unresponsive pods would delay the polls of all other jobs.
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
 
 async def fetch_progress(
     session: aiohttp.ClientSession, host: str, port: int = METRICS_PORT, timeout: float = TIMEOUT_SECONDS
 ) -> Progress | None:
+    """Returns the pod's /progress, or None if the answer is late, too large or invalid."""
     url = f"http://[{host}]:{port}/progress" if ":" in host else f"http://{host}:{port}/progress"
     try:
         async with asyncio.timeout(timeout), session.get(url, allow_redirects=False, auto_decompress=False) as answer:
@@ -36,7 +40,7 @@ async def fetch_progress(
         fields = json.loads(body)
         progress = Progress.model_validate(fields | {"metrics": storable_metrics(fields.get("metrics", {}))})
     except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        # Usual while the trainer loads or saves its models.
+        # This is normal while the trainer loads or saves its models.
         logger.debug("no progress from %s", url, exc_info=True)
         return None
     return progress if 0 <= progress.step < MAX_STEP and 0 <= progress.total_steps < MAX_STEP else None
@@ -52,7 +56,7 @@ class ProgressPoller:
         return self._latest.get(job)
 
     def follow(self, job: JobRef, pod: PodState | None) -> None:
-        """From now on polls this pod for the job, or none."""
+        """Polls `pod` for this job instead of any earlier pod. None stops polling."""
         if job in self._polls:
             uid, task = self._polls[job]
             if pod and pod.uid == uid:

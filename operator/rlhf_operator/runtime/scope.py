@@ -1,4 +1,7 @@
-"""The namespaces that are served. One that is deleted takes its Role with it, and must not stop the others."""
+"""Tracks which of the chart's watchNamespaces the operator can read.
+
+Deleting a namespace also deletes the operator's Role in it. The other namespaces must still be served.
+"""
 
 import asyncio
 import logging
@@ -10,7 +13,7 @@ import aiohttp
 
 from rlhf_operator.runtime.cluster import ApiError, Cluster
 
-# Well within the minute after which kopf gives up on a watch that is refused.
+# kopf gives up on a forbidden watch after a minute, so the check must come well before that.
 CHECK_SECONDS = 15
 
 logger = logging.getLogger(__name__)
@@ -19,10 +22,10 @@ logger = logging.getLogger(__name__)
 class Scope:
     def __init__(self, cluster: Cluster, wanted: Sequence[str]) -> None:
         self._cluster, self._wanted = cluster, wanted
-        self.namespaces = list(wanted)  # empty: all
+        self.namespaces = list(wanted)  # empty means all namespaces
 
     async def check(self) -> bool:
-        """Returns whether they have changed. Raises if none is left, or the CRD is missing."""
+        """Updates `namespaces` and returns whether it changed. Raises if none is readable, or if the CRD is missing."""
         if not self._wanted:
             await self._cluster.readable(None)
             return False

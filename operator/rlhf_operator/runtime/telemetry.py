@@ -1,4 +1,4 @@
-"""The operator's own Prometheus metrics, and the server that also answers its probes."""
+"""The operator's own Prometheus metrics, and the HTTP server for /metrics and /healthz."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -18,17 +18,17 @@ _OF_EACH_PHASE = {
     "attempts": "Attempts at each phase",
     "crashes": "Crashes counted against maxRestarts",
     "step": "Steps done",
-    "total_steps": "Steps in all",
+    "total_steps": "Total steps of the phase",
 }
 
 
 class Telemetry(Collector):
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self.passes = Histogram("rlhf_operator_reconcile_seconds", "Time of a pass over one job", registry=registry)
-        self.errors = Counter("rlhf_operator_reconcile_errors", "Passes that failed", registry=registry)
+        self.passes = Histogram("rlhf_operator_reconcile_seconds", "Duration of one reconcile", registry=registry)
+        self.errors = Counter("rlhf_operator_reconcile_errors", "Reconciles that failed", registry=registry)
         self.events = Counter("rlhf_operator_events", "Events about jobs", ["reason"], registry=registry)
-        self._depth = Gauge("rlhf_operator_queue_depth", "Jobs that wait for a pass", registry=registry)
+        self._depth = Gauge("rlhf_operator_queue_depth", "Jobs waiting to be reconciled", registry=registry)
         self._leader = Gauge("rlhf_operator_leader", "1 on the replica that holds the Lease", registry=registry)
         ProcessCollector(registry=registry)
         self._statuses: dict[JobRef, Status] = {}
@@ -36,7 +36,7 @@ class Telemetry(Collector):
 
     @contextmanager
     def leading(self, queue_depth: Callable[[], int]) -> Iterator[None]:
-        """Only the leader speaks for the jobs."""
+        """Marks this replica as the leader. On exit it drops the per-job series, which only the leader exports."""
         self._leader.set(1)
         self._depth.set_function(queue_depth)
         try:
@@ -79,7 +79,7 @@ class Telemetry(Collector):
 
 @asynccontextmanager
 async def serving(telemetry: Telemetry, port: int) -> AsyncIterator[None]:
-    """On the event loop that does the work, so that /healthz falls silent if that is stuck."""
+    """Runs the HTTP server. It shares the reconcilers' event loop, so /healthz stops answering if that loop blocks."""
 
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok")

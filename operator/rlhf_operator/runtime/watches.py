@@ -1,4 +1,4 @@
-"""kopf's part: watching. Its handlers note what a pod's event says, and put the job in the queue."""
+"""Watches the cluster with kopf. The handlers only cache terminated pods and Warning Events, and enqueue the job."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ def kopf_settings() -> kopf.OperatorSettings:
     settings.posting.enabled = False
     # Scanning would need the right to list CRDs and namespaces.
     settings.scanning.disabled = True
-    # A watch that has gone silent is replaced.
+    # These timeouts reconnect a watch whose connection has died without an error.
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 30
     settings.watching.client_timeout = 40
@@ -44,7 +44,7 @@ def kopf_settings() -> kopf.OperatorSettings:
 def kopf_registry(
     queue: WorkQueue, terminated_pods: TerminatedPods, warning_events: WarningEvents
 ) -> kopf.OperatorRegistry:
-    """Event handlers only: kopf's other kinds write annotations or finalizers to the object."""
+    """Returns the handlers. All are `on.event`, because kopf's other kinds write annotations or finalizers."""
     registry = kopf.OperatorRegistry()
     known: set[JobRef] = set()
     sources: dict[JobRef, JobRef] = {}  # for each job with spec.reuseFrom, the job that it may be waiting for
@@ -87,7 +87,7 @@ def kopf_registry(
 async def notice_deletions(
     cluster: Cluster, namespaces: Sequence[str], shown: Callable[[], set[JobRef]], queue: WorkQueue
 ) -> None:
-    """A watch that starts afresh lists what exists, and says nothing of what was deleted in the gap."""
+    """Periodically enqueues known jobs that have been deleted. A watch misses deletions while it is disconnected."""
     while True:
         await asyncio.sleep(SWEEP_SECONDS)
         try:

@@ -1,4 +1,4 @@
-"""Merges events into passes: one at a time for each job, with delayed and backed-off repeats."""
+"""A work queue like client-go's: it merges a job's events into one reconcile at a time, and retries with back-off."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ MAX_RETRY_SECONDS = 60
 
 logger = logging.getLogger(__name__)
 
-# Returns the seconds after which it wants another pass, if it does.
+# A handler returns the seconds until it wants to be called for the job again, or None.
 Handler = Callable[[JobRef], Awaitable[float | None]]
 
 
@@ -32,7 +32,7 @@ class WorkQueue:
         self._wanted.add(job)
 
     async def work(self, handle: Handler) -> None:
-        """One worker. Run several."""
+        """Handles jobs from the queue until it is cancelled. Run it in several tasks to reconcile jobs concurrently."""
         while True:
             job = await self._ready.get()
             self._wanted.remove(job)
@@ -50,7 +50,7 @@ class WorkQueue:
         try:
             delay = await handle(job)
         except Exception:
-            # One bad object must never hold up another.
+            # An error in one job must not stop the worker, which other jobs need.
             failures = self._failures[job] = self._failures.get(job, 0) + 1
             retry: float = min(self._first_retry_seconds * 2 ** min(failures - 1, 16), MAX_RETRY_SECONDS)
             logger.exception("%s/%s: trying again in %g s", job.namespace, job.name, retry)
