@@ -159,7 +159,7 @@ def test_the_report_in_a_browser(story, browser, rlhf, tmp_path, width):
 
 
 def test_a_run_from_before_there_were_reports_gets_one_while_unfinished(rlhf, tmp_path):
-    with tarfile.open(Path(__file__).parents[1] / "trainer/format-1.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[1] / "promises/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     (run,) = (folder.parent for folder in tmp_path.glob("*/inputs"))
     for folder in run.glob("*-*"):

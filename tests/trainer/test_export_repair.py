@@ -1,11 +1,13 @@
-"""An export to a folder from which files were deleted."""
+"""An export from which files were deleted."""
 
 import shutil
 
+import fsspec
 import pytest
 
 import harness
 from rlhf_api.outputs import finished_result
+from rlhf_trainer.phases import export
 
 
 @pytest.mark.parametrize("deleted", ["", "config.json", "model.safetensors", "README.md"])
@@ -21,3 +23,14 @@ def test_deleted_files_are_exported_again(shared_base, tmp_path, deleted):
     harness.run_phase(request)
     assert {file.name: file.read_bytes() for file in target.iterdir()} == whole
     assert list(tmp_path.iterdir()) == [target]
+
+
+def test_a_bucket_that_lost_its_weights_gets_them_again(tmp_path):
+    files = {name: tmp_path / name for name in (export.MARKER, "README.md", "config.json", "model.safetensors")}
+    for name, file in files.items():
+        file.write_text(name)
+    bucket, folder = fsspec.filesystem("memory"), f"memory://bucket/{tmp_path.name}"
+    export._to_bucket(files, folder)
+    bucket.rm(f"{folder}/model.safetensors")
+    export._to_bucket(files, folder)
+    assert bucket.cat(f"{folder}/model.safetensors") == b"model.safetensors"
