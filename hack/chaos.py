@@ -1,4 +1,4 @@
-"""Runs a two-node PPO job through random faults, and checks that it ends exactly as an undisturbed one does.
+"""Injects random faults into a two-node PPO job, and checks that its weights equal those of an undisturbed job.
 
     python hack/chaos.py --workspace FOLDER --node-command COMMAND --seed 1 --seed 2 --seed 3
 
@@ -32,7 +32,8 @@ from kubectl import OPERATOR, ClusterJob, Kubectl, eventually
 
 Object = dict[str, Any]
 
-# While the file `slow` exists a step takes seconds, so few steps leave time for many faults. The scores are the same.
+# While the file `slow` exists, each step takes two more seconds, so a short run leaves time for many faults.
+# The delay does not change the scores.
 REWARD = """
 import os, time
 
@@ -56,7 +57,7 @@ PATIENCE_SECONDS = 600
 
 @dataclass
 class Faults:
-    """Each fault's method returns once it has had its effect."""
+    """Has one method for each kind of fault. A method returns once the lost pods have been replaced."""
 
     job: ClusterJob
     operator: Kubectl
@@ -95,7 +96,8 @@ class Faults:
 
     @contextmanager
     def _node_down(self, pod: Object, down: str, up: str) -> Iterator[None]:
-        # Kubernetes takes five minutes to replace the operator's pods, so a node that has all of them is spared.
+        # Kubernetes takes five minutes to replace the pods of a lost node, so a node that runs every replica of the
+        # operator is never taken down.
         hosts = {other["spec"].get("nodeName") for other in self._operator_pods()}
         spared = hosts if len(hosts) == 1 else set()
         gang = [pod, *self.job.pods(phase="ppo", attempt=_attempt(pod))]
@@ -107,12 +109,11 @@ class Faults:
             subprocess.run([*self.node_command, node, up], check=True)
 
     def _operator_pods(self) -> list[Object]:
-        return self.operator.get("pods", OPERATOR)["items"]
+        return self.operator.operator_pods()
 
     def _await_new_pods(self, old: Object) -> None:
         attempt = _attempt(old) + 1
-        _watch(self.job, f"{{.status.phases[1].attempts}}={attempt}", PATIENCE_SECONDS)
-        self.job.until(lambda: len(self.job.pods(phase="ppo", attempt=attempt)) == 2)
+        self.job.until(lambda: len(self.job.pods(phase="ppo", attempt=attempt)) == 2, PATIENCE_SECONDS)
 
 
 FAULTS: dict[str, Callable[[Faults, Object], None]] = {
@@ -130,13 +131,8 @@ def _attempt(pod: Object) -> int:
     return int(pod["metadata"]["labels"]["rlhf.dev/attempt"])
 
 
-def _watch(job: ClusterJob, json_path: str, seconds: int = 10) -> None:
-    """Returns when the path matches or the time is up. Polling instead would take a core from the trainers."""
-    job.kubectl.attempt("wait", f"rlhfjob/{job.name}", f"--for=jsonpath={json_path}", f"--timeout={seconds}s")
-
-
 def draw_faults(generator: random.Random, kinds: list[str], count: int) -> list[str]:
-    """From shuffled decks, so that every kind comes up."""
+    """Returns `count` kinds of fault in random order. No kind is repeated until every kind has been drawn."""
     drawn: list[str] = []
     while len(drawn) < count:
         drawn += generator.sample(kinds, len(kinds))
@@ -144,7 +140,7 @@ def draw_faults(generator: random.Random, kinds: list[str], count: int) -> list[
 
 
 def write_inputs(workspace: Path, name: str, steps: int) -> Object:
-    """Returns the spec that reads them."""
+    """Writes a tiny model, prompts and a reward function to the workspace, and returns a spec that uses them."""
     folder = workspace / name
     tiny.write_model(folder / "model")
     tiny.write_pairs(folder / "pairs.jsonl", 100)
@@ -178,10 +174,9 @@ def submitted(kubectl: Kubectl, name: str, spec: Object) -> Iterator[ClusterJob]
 
 
 def await_training(job: ClusterJob) -> list[Object]:
-    """The pods of the latest attempt, once it has taken a step."""
+    """Waits until the latest attempt of PPO has taken a step, and returns that attempt's pods."""
 
     def training() -> Object | None:
-        _watch(job, "{.status.reward}")
         status = job.status()
         if status.get("phase") in ("Succeeded", "Failed"):
             sys.exit(f"The job ended before the last fault.\n{job.describe()}")
@@ -192,11 +187,7 @@ def await_training(job: ClusterJob) -> list[Object]:
 
 
 def await_result(job: ClusterJob, workspace: Path) -> PhaseFolder:
-    def ended() -> bool:
-        _watch(job, "{.status.phase}=Succeeded")
-        return job.status().get("phase") in ("Succeeded", "Failed")
-
-    job.until(ended, PATIENCE_SECONDS)
+    job.until(lambda: job.status().get("phase") in ("Succeeded", "Failed"), PATIENCE_SECONDS)
     if job.status()["phase"] == "Failed":
         sys.exit(f"The job failed.\n{job.describe()}")
     return PhaseFolder(workspace / Path(job.phase("ppo")["output"]).relative_to(WORKSPACE))
@@ -228,14 +219,14 @@ def differences(expected: PhaseFolder, found: PhaseFolder, steps: int) -> Iterat
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--workspace", type=Path, required=True, help="the folder in which this machine sees the claim")
-    add("--node-command", type=shlex.split, help="is run with a node's name and one of stop, start, cut and join")
-    add("--seed", type=int, action="append", help="one disturbed run for each (default: 1)")
-    add("--faults", type=int, default=20, help="in each run (default: %(default)s)")
+    add("--workspace", type=Path, required=True, help="the folder on this machine that holds the claim's files")
+    add("--node-command", type=shlex.split, help="a command that takes a node's name, then stop, start, cut or join")
+    add("--seed", type=int, action="append", help="repeat it for one run with faults per seed (default: 1)")
+    add("--faults", type=int, default=20, help="the number of faults in each run (default: %(default)s)")
     add("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS), help="the faults to draw from (default: all)")
-    add("--claim", default="runs", help="default: %(default)s")
-    add("--namespace", default="default", help="of the claim and the jobs (default: %(default)s)")
-    add("--operator-namespace", default="rlhf-system", help="default: %(default)s")
+    add("--claim", default="runs", help="the ReadWriteMany claim that the jobs use (default: %(default)s)")
+    add("--namespace", default="default", help="the namespace of the claim and the jobs (default: %(default)s)")
+    add("--operator-namespace", default="rlhf-system", help="where the chart is installed (default: %(default)s)")
     add("--spec", type=json.loads, default={}, help="JSON that is merged over the jobs' spec, such as an image")
     arguments = parser.parse_args()
     if not arguments.node_command and any(kind.endswith("-node") for kind in arguments.kinds):
@@ -246,7 +237,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     kubectl, workspace = Kubectl(arguments.namespace), arguments.workspace
-    # Never a name used before, or the jobs would find their results and train nothing.
+    # The name is new each time. Under an old name, the jobs would find finished results and train nothing.
     name, steps = f"chaos-{uuid.uuid4().hex[:6]}", STEPS_PER_FAULT * (arguments.faults + 1)
     spec = write_inputs(workspace, name, steps) | {"storage": {"claimName": arguments.claim}}
     spec = merge(spec, arguments.spec, "--spec")

@@ -1,5 +1,5 @@
-# The cluster tests on kind, with both images built from the Dockerfiles.
-# The variable TORCH_INDEX_URL, set to PyTorch's index of CPU wheels, makes the trainer's image much smaller.
+# Runs all the cluster tests on kind, the slow ones included, with both images built from the Dockerfiles.
+# Set the repository variable TORCH_INDEX_URL to PyTorch's index of CPU wheels, to make the trainer's image much smaller.
 name: kind
 on:
   pull_request:
@@ -37,4 +37,4 @@ jobs:
           kind load docker-image --name rlhf "$RLHF_TEST_OPERATOR_IMAGE" "$RLHF_TEST_TRAINER_IMAGE"
       - name: Test
         shell: bash -el {0}
-        run: KUBECONFIG=$HOME/.kube/config .venv/bin/pytest -m cluster
+        run: KUBECONFIG=$HOME/.kube/config .venv/bin/pytest -m cluster --numprocesses=7 --dist=loadgroup

@@ -1,5 +1,5 @@
-# On a tag vX.Y.Z: both images and the chart go to the registry, and the wheel and the chart to the tag's release.
-# Needs the variable REGISTRY (host/path) and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
+# Runs on a tag vX.Y.Z. It pushes both images and the chart to the registry, and attaches the wheel and the chart to a
+# GitHub release. It needs the variable REGISTRY (host/path) and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
 name: release
 on:
   push:
@@ -12,7 +12,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - name: The tag is the version of the package and of the chart
+      - name: Check that the tag matches the versions of the package and the chart
         run: |
           grep -qxF "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
           grep -qxF "version: ${GITHUB_REF_NAME#v}" charts/rlhf-operator/Chart.yaml
@@ -30,7 +30,7 @@ jobs:
         part: [operator, trainer]
     steps:
       - uses: actions/checkout@v4
-      - name: Make room for CUDA
+      - name: Free disk space for the CUDA image
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
       - name: Build and push
         env:

@@ -1,7 +1,16 @@
 #!/bin/sh
-# Takes the place of `python` in a trainer pod, for tests of the operator alone. It keeps the launcher's contract,
-# and does what the file /workspace/orders/<job>-<phase>-<node rank> says: hold, crash, or, without one, succeed.
-# Told to stop under `hold N`, it reports a checkpoint at step N.
+# Replaces `python` in a trainer pod, so that a test of the operator need not import torch. It takes the launcher's
+# arguments and writes the launcher's report. The file /workspace/orders/<job>-<phase>-<node rank> says what to do:
+#   hold      keep running
+#   hold N    keep running, and on SIGTERM report a checkpoint at step N
+#   save      keep running even after SIGTERM, like a trainer that is still saving its checkpoint
+#   crash     report a crash
+#   anything else, or no file: report success
+
+# First of all, because a container's first process ignores a signal for which it has no handler.
+stopped=
+trap 'stopped=yes' TERM
+
 request=$4 report=$6 rank=$8
 field() { grep -o "\"$1\":\"[^\"]*\"" "$request" | head -n 1 | cut -d '"' -f 4; }
 job=$(field name) phase=$(field phase) key=$(field key)
@@ -9,14 +18,18 @@ finish() {
   printf '{"phase":"%s","key":"%s","outcome":"%s",%s}' "$phase" "$key" "$1" "$3" >"$report"
   exit "$2"
 }
-order() { cat "/workspace/orders/$job-$phase-$rank" 2>/dev/null; }
-trap 'step=$(order | tr -dc 0-9); finish Interrupted 143 "\"message\":\"told to stop\",\"steps\":${step:-0}"' TERM
 
 env
 cat "$request"
 while :; do
-  case $(order) in
-    hold*) sleep 0.2 ;;
+  # The signal is noted before the order is read, so an order that was given before the signal is never missed.
+  stopping=$stopped order= step=
+  read -r order step 2>/dev/null <"/workspace/orders/$job-$phase-$rank"
+  if [ -n "$stopping" ] && [ "$order" != save ]; then
+    finish Interrupted 143 "\"message\":\"told to stop\",\"steps\":${step:-0}"
+  fi
+  case $order in
+    hold | save) sleep 0.3 ;;
     crash) finish Crashed 1 '"message":"ordered to crash"' ;;
     *) finish Succeeded 0 '"steps":3,"digests":{"model":"m","data.sft":"s","data.reward":"r","data.ppo":"p"}' ;;
   esac

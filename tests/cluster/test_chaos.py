@@ -1,4 +1,4 @@
-"""hack/chaos.py with the real trainer: a short run, or the one that RLHF_TEST_CHAOS asks for."""
+"""Runs hack/chaos.py with the real trainer: with four faults, or with the arguments in RLHF_TEST_CHAOS."""
 
 import json
 import os
@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.alone]
 
 CHAOS = Path(__file__).resolve().parents[2] / "hack" / "chaos.py"
 SHORT = "--faults 4 --kinds evict delete-pod kill-rank cut-off-node"
 
 
-@pytest.mark.timeout(0 if "RLHF_TEST_CHAOS" in os.environ else 720)
-def test_faults_change_no_weight(kubectl, make_claim, workspace, trainer_fields):
+@pytest.mark.timeout(0 if "RLHF_TEST_CHAOS" in os.environ else 1800, func_only=True)
+def test_faults_change_no_weight(kubectl, workspace, trainer_fields):
     if not (node_command := os.environ.get("RLHF_TEST_NODE_COMMAND")):
         pytest.skip("set RLHF_TEST_NODE_COMMAND")
     options = {

@@ -1,37 +1,53 @@
-"""`kubectl rlhf status`, `logs` and `cp`."""
+"""The commands that talk to a cluster: `kubectl rlhf status`, `logs` and `cp`."""
 
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from kubectl import PATIENCE_SECONDS
+
 pytestmark = pytest.mark.cluster
 
 
+@dataclass(frozen=True)
+class Command:
+    process: subprocess.Popen
+    log: Path
+
+    def output(self, exits=0):
+        """Waits for the command to end, checks its exit code, and returns all that it printed."""
+        code, text = self.process.wait(PATIENCE_SECONDS), self.log.read_text()
+        assert (code, "Traceback" in text) == (exits, False), text
+        return text
+
+
 @pytest.fixture
-def rlhf(kubectl, tmp_path):
-    def run(*arguments, exits=0, wait=True):
-        command = ["kubectl", "rlhf", *arguments, "--namespace", kubectl.namespace]
-        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        process = subprocess.Popen(command, env=environment, cwd=tmp_path, **pipes)
+def start_rlhf(kubectl, tmp_path, tmp_path_factory):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    logs, processes = tmp_path_factory.mktemp("output"), []
 
-        def output():
-            try:
-                text, _ = process.communicate(timeout=120)
-            finally:
-                process.kill()
-            assert (process.returncode, "Traceback" in text) == (exits, False), text
-            return text
+    def start(*arguments):
+        command, log = ["kubectl", "rlhf", *arguments, "--namespace", kubectl.namespace], logs / str(len(processes))
+        with log.open("w") as file:
+            processes.append(subprocess.Popen(command, env=environment, cwd=tmp_path, stdout=file, stderr=file))
+        return Command(processes[-1], log)
 
-        return output() if wait else output
-
-    return run
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
 
 
-def test_status_and_logs_follow_a_job_to_its_end(rlhf, submit, order):
+@pytest.fixture
+def rlhf(start_rlhf):
+    return lambda *arguments, exits=0: start_rlhf(*arguments).output(exits)
+
+
+def test_status_and_logs_follow_a_job_to_its_end(rlhf, start_rlhf, submit, order):
     order("followed", "sft", "hold", "hold")
     job = submit(
         "followed",
@@ -41,7 +57,9 @@ def test_status_and_logs_follow_a_job_to_its_end(rlhf, submit, order):
         env=[{"name": "A", "value": "\x1b[2J"}],
     )
     job.until_running("sft")
-    status, logs = rlhf("status", job.name, "--watch", wait=False), rlhf("logs", job.name, "-f", wait=False)
+    status, logs = start_rlhf("status", job.name, "--watch"), start_rlhf("logs", job.name, "-f")
+    # Both pods have printed their environment, and `logs -f` has started to follow sft.
+    job.until(lambda: logs.log.read_text().count("JOB_COMPLETION_INDEX=") >= 2)
     assert "followed: Running. Running sft" in rlhf("status", job.name)
     one = rlhf("logs", job.name, "--node=1")
     assert ("JOB_COMPLETION_INDEX=1" in one, "JOB_COMPLETION_INDEX=0" in one) == (True, False)
@@ -49,8 +67,8 @@ def test_status_and_logs_follow_a_job_to_its_end(rlhf, submit, order):
 
     order("followed", "sft", "succeed", "succeed")
 
-    assert f"rlhf cp -n {job.kubectl.namespace} followed:runs/followed/reward-" in status()
-    assert [line for line in logs().splitlines() if line.startswith("Job ")] == [
+    assert f"rlhf cp -n {job.kubectl.namespace} followed:runs/followed/reward-" in status.output()
+    assert [line for line in logs.output().splitlines() if line.startswith("Job ")] == [
         "Job followed-sft-1:",
         "Job followed-reward-1:",
     ]
@@ -88,4 +106,4 @@ def test_files_go_to_the_volume_and_back(rlhf, submit, kubectl, workspace, tmp_p
     assert "does not exist" in rlhf("cp", "copied:absent", ".", exits=2)
     assert "outside the volume" in rlhf("cp", "copied:../etc", ".", exits=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
-    job.until(lambda: "copied-cp-" not in kubectl("get", "pods"))
+    job.until(lambda: not any("copied-cp-" in pod["metadata"]["name"] for pod in kubectl.list("pods")))

@@ -1,6 +1,8 @@
-"""Each thing that can hold a job up is named within 30 s, once, and the job goes on when it is gone."""
+"""When a job's pods cannot start, its status and one Event name the cause within 30 s.
 
-import json
+The job goes on by itself once the cause is removed.
+"""
+
 from datetime import datetime, timedelta
 
 import pytest
@@ -13,24 +15,26 @@ SFT = {"stand_in": True, "phases": ["sft"]}
 
 
 def expect(job, reason, text):
-    status = job.until_reason(reason, seconds=30)
+    """Checks the diagnosis. The 30 s are measured between the timestamps that the cluster has recorded."""
+    status = job.until_reason(reason)
     assert (status["phase"], text in status["message"]) == ("Pending", True), status["message"]
     assert [item["type"] for item in status["conditions"] if item["status"] == "True"] == ["Reconciling"]
-    (event,) = job.until(lambda: [e for e in job.events() if e["reason"] == reason and text in e["message"]], seconds=5)
-    submitted = job.kubectl.get("rlhfjob", job.name)["metadata"]["creationTimestamp"]
+    (event,) = job.until(lambda: [e for e in job.events() if e["reason"] == reason and text in e["message"]])
+    submitted = job.stored()["metadata"]["creationTimestamp"]
     assert datetime.fromisoformat(event["firstTimestamp"]) - datetime.fromisoformat(submitted) <= timedelta(seconds=30)
 
 
 def recover(jobs):
+    """Checks that each job completes, and that its cause was reported only once."""
     for reason, job in jobs.items():
-        job.wait_for("Complete", seconds=150)
+        job.wait_for("Complete")
         assert job.event_reasons().count(reason) == 1, job.name
 
 
 def test_what_a_namespace_refuses(submit, make_namespace):
     full, strict, jobless = (make_namespace(name) for name in ("full", "strict", "jobless"))
-    full("create", "quota", "few-pods", "--hard=pods=0")
-    jobless("create", "quota", "few-jobs", "--hard=count/jobs.batch=0")
+    full.create_quota("few-pods", "pods=0")
+    jobless.create_quota("few-jobs", "count/jobs.batch=0")
     as_root = {"podTemplate": {"spec": {"securityContext": {"runAsNonRoot": False}}}}
     jobs = {
         "QuotaExceeded": submit("no-quota", where=full, **SFT),
@@ -88,12 +92,7 @@ def test_what_is_missing(kubectl, submit, make_claim, make_volume):
         expect(job, reason, text)
 
     node = jobs["Unschedulable"].pods(phase="prepare")[0]["spec"]["nodeName"]
-
-    def advertise_gpus(count):
-        status = {field: {"nvidia.com/gpu": count} for field in ("capacity", "allocatable")}
-        kubectl("patch", "node", node, "--subresource=status", "-p", json.dumps({"status": status}))
-
-    advertise_gpus("1")
+    kubectl.advertise_gpus(node, 1)
     try:
         jobs["ImagePull"].edit(image=None)
         kubectl("create", "secret", "generic", "late")
@@ -102,7 +101,7 @@ def test_what_is_missing(kubectl, submit, make_claim, make_volume):
         make_volume("rlhf-test-late", "ReadWriteOnce")
         recover(jobs)
     finally:
-        advertise_gpus("0")
+        kubectl.advertise_gpus(node, 0)
 
     kubectl("delete", "rlhfjob", "no-volume", "--cascade=foreground")
-    assert "deletionTimestamp" not in kubectl.get("pvc", "no-volume-runs")["metadata"]
+    assert "deletionTimestamp" not in kubectl.get("persistentvolumeclaims", "no-volume-runs")["metadata"]

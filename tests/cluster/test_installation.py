@@ -1,4 +1,4 @@
-"""The chart as a platform team handles it."""
+"""Installing, upgrading and uninstalling the chart, and the permissions that it grants."""
 
 import subprocess
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from kubectl import OPERATOR, eventually
+from kubectl import eventually, eventually_equal
 
 pytestmark = pytest.mark.cluster
 
@@ -19,13 +19,16 @@ def running_pods(job):
 
 
 def leader(kubectl):
-    return kubectl.get("lease", "rlhf-operator")["spec"].get("holderIdentity", "").partition("_")[0]
+    """Returns the name of the operator pod that holds the Lease, or "" if no pod does."""
+    leases = kubectl.list("leases", fields="metadata.name=rlhf-operator")
+    return leases[0]["spec"].get("holderIdentity", "").partition("_")[0] if leases else ""
 
 
 def allowed(kubectl, who, verb, *resource):
     return kubectl.attempt("auth", "can-i", verb, *resource, f"--as={who}").stdout.strip() == "yes"
 
 
+@pytest.mark.alone
 def test_pods_outlast_a_killed_leader_an_upgrade_and_an_uninstall(
     kubectl, submit, order, install_chart, make_namespace
 ):
@@ -33,11 +36,11 @@ def test_pods_outlast_a_killed_leader_an_upgrade_and_an_uninstall(
     order("steady", "sft", "hold", "hold")
     job = submit("steady", stand_in=True, where=team, phases=["sft", "reward"], compute={"nodes": 2})
     job.until_running("sft")
-    pods, spec = running_pods(job), team.get("rlhfjob", job.name)["spec"]
-    replicas = kubectl.get("pods", OPERATOR)["items"]
+    pods, spec = running_pods(job), job.stored()["spec"]
+    replicas = kubectl.operator_pods()
     assert len({pod["spec"]["nodeName"] for pod in replicas}) == 2
 
-    killed = leader(kubectl)
+    killed = eventually(lambda: leader(kubectl))
     kubectl("delete", "pod", killed, "--force", "--grace-period=0")
     eventually(lambda: leader(kubectl) not in ("", killed), seconds=30)
     assert running_pods(job) == pods
@@ -58,13 +61,13 @@ def test_pods_outlast_a_killed_leader_an_upgrade_and_an_uninstall(
         assert newer.status()["pinnedImage"].startswith("localhost/newer:")
         assert running_pods(job) == pods
 
-        kubectl("delete", "namespace", gone.namespace)
-        eventually(lambda: f"Not serving {gone.namespace}" in kubectl("logs", leader(kubectl)))
+        kubectl("delete", "namespace", gone.namespace, "--wait=false")
+        eventually(lambda: f"Not serving {gone.namespace}" in kubectl.attempt("logs", leader(kubectl)).stdout)
 
         order("steady", "sft", "succeed", "succeed")
         job.wait_for("Complete")
         assert job.attempts() == {"prepare": 1, "sft": 1, "reward": 1}
-        assert team.get("rlhfjob", job.name)["spec"] == spec
+        assert job.stored()["spec"] == spec
         assert ignored.status() == {"observedGeneration": -1}
         operator = f"system:serviceaccount:{kubectl.namespace}:rlhf-operator"
         assert [allowed(where, operator, "create", "jobs") for where in (team, unwatched)] == [True, False]
@@ -89,7 +92,8 @@ def test_who_may_do_what(kubectl):
         (operator, "create", "pods", "--subresource=exec"): False,
         (operator, "delete", "persistentvolumeclaims"): False,
     }
-    assert {question: allowed(kubectl, *question) for question in expected} == expected
+    # Kubernetes takes a moment to add the chart's rules to its own view and edit roles.
+    eventually_equal(lambda: {question: allowed(kubectl, *question) for question in expected}, expected)
 
 
 def test_the_plain_manifests_pod_is_admitted_under_restricted(kubectl, make_namespace):
@@ -97,7 +101,6 @@ def test_the_plain_manifests_pod_is_admitted_under_restricted(kubectl, make_name
     objects = {item["kind"]: item for item in YAML(typ="safe").load_all(kubectl("kustomize", REPOSITORY / "deploy"))}
     spec = objects["Deployment"]["spec"]["template"]["spec"] | {"serviceAccountName": "default"}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "operator"}, "spec": spec}
-    eventually(lambda: where.attempt("get", "serviceaccount", "default").returncode == 0)
 
     where("create", "--dry-run=server", "-f", "-", objects=[pod])
 

@@ -1,7 +1,8 @@
-"""Suspension, timeouts and reuse, with the stand-in trainer."""
+"""Suspending a job, the start timeout, and spec.reuseFrom. The pods run stand_in.sh instead of the trainer."""
 
 import json
 import time
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -23,7 +24,7 @@ def test_a_job_is_suspended_resumed_and_cleared_away(submit, order):
     status = job.wait_for("Suspended")
     assert {item["type"] for item in status["conditions"] if item["status"] == "True"} == {"Ready", "Suspended"}
     job.until(lambda: not job.pods(phase="sft"))
-    assert (job.status()["phase"], job.phase("sft")["checkpointStep"]) == ("Suspended", 7)
+    job.until_equal(lambda: (job.status()["phase"], job.phase("sft")["checkpointStep"]), ("Suspended", 7))
 
     order("paused", "sft", "succeed", "succeed")
     job.edit(suspend=None)
@@ -32,7 +33,7 @@ def test_a_job_is_suspended_resumed_and_cleared_away(submit, order):
 
     job.until(lambda: not job.pods())
     submit("paused", **fields)
-    time.sleep(1)
+    time.sleep(1)  # time for the operator to start pods, which it must not do
     assert (job.status()["phase"], job.attempts(), job.pods()) == ("Succeeded", {"prepare": 1, "sft": 2}, [])
 
 
@@ -53,14 +54,17 @@ def test_a_gang_that_cannot_start_frees_its_nodes_and_waits_for_an_edit(submit):
 
 def test_a_job_waits_for_its_source_without_pods_and_takes_the_result_without_gpus(submit, order):
     order("source", "sft", "hold")
-    submit("source", stand_in=True, phases=["sft"])
+    source = submit("source", stand_in=True, phases=["sft"])
     job = submit("follower", stand_in=True, phases=["sft"], reuseFrom="source", compute={"nodes": 2, "gpusPerNode": 8})
     job.until(lambda: job.status().get("message") == "Waiting for source to finish sft")
     assert not job.pods(phase="sft")
 
     order("source", "sft", "succeed")
 
-    job.wait_for("Complete", seconds=40)  # before the next recheck: the source's own change wakes it
+    job.wait_for("Complete")
+    # The operator's periodic recheck comes only after 60 s, so the change to the source must be what woke this job.
+    ended, started = source.phase("sft")["endedAt"], job.phase("sft")["attemptStartedAt"]
+    assert datetime.fromisoformat(started) - datetime.fromisoformat(ended) < timedelta(seconds=30)
     (pod,) = job.pods(phase="sft")
     assert request_of(pod)["reuseOnly"]
 

@@ -1,4 +1,4 @@
-"""Where pods land, and what reaches them."""
+"""Which nodes a job's pods run on, and which settings reach the pods."""
 
 import json
 
@@ -11,31 +11,28 @@ GPU = "nvidia.com/gpu"
 
 @pytest.fixture
 def gpu_nodes(kubectl):
-    """Three workers advertise a fake GPU, and two of those are the tainted pool `gpu`."""
-    nodes = kubectl.get("nodes", "-l", "!node-role.kubernetes.io/control-plane")["items"]
+    """Gives three nodes a fake GPU each. Two of them form the tainted node pool `gpu`; yields their names."""
+    nodes = kubectl.list("nodes", "!node-role.kubernetes.io/control-plane")
     workers = [node["metadata"]["name"] for node in nodes][:3]
     if len(workers) < 3:
         pytest.skip("needs three worker nodes")
     pool = workers[1:]
-
-    def advertise(count):
-        for node in workers:
-            status = {"capacity": {GPU: count}, "allocatable": {GPU: count}}
-            kubectl("patch", "node", node, "--subresource=status", "-p", json.dumps({"status": status}))
-
-    advertise("1")
+    for node in workers:
+        kubectl.advertise_gpus(node, 1)
     kubectl("label", "node", *pool, "pool=gpu", "--overwrite")
     kubectl("taint", "node", *pool, f"{GPU}=present:NoSchedule", "--overwrite")
     yield set(pool)
     kubectl("taint", "node", *pool, f"{GPU}-")
     kubectl("label", "node", *pool, "pool-")
-    advertise("0")
+    for node in workers:
+        kubectl.advertise_gpus(node, 0)
 
 
+@pytest.mark.alone
 def test_a_gpu_job_lands_on_its_pool_and_prepare_does_not(submit, gpu_nodes):
     job = submit("placed", stand_in=True, phases=["sft"], compute={"nodes": 2, "gpusPerNode": 1, "nodePool": "other"})
-    job.until(lambda: job.status().get("reason") == "Unschedulable")
-    assert job.status()["phase"] == "Pending"
+    job.until(lambda: job.pods(phase="sft"))
+    assert job.until_reason("Unschedulable")["phase"] == "Pending"
 
     job.edit(compute={"nodePool": "gpu"})
 

@@ -1,4 +1,4 @@
-"""Kueue's part is played by the edits that it makes to a Job."""
+"""Jobs in a Kueue queue. Kueue is not installed: the test makes the same edits to the Job that Kueue would make."""
 
 import json
 import time
@@ -29,24 +29,26 @@ def test_a_queued_job_waits_is_admitted_and_is_preempted_for_free(kubectl, submi
     compute, labels = {"queue": "research", "nodes": 2}, {"kueue.x-k8s.io/priority-class": "low"}
     job = submit("queued", stand_in=True, labels=labels, phases=["sft"], compute=compute, maxRestarts=0)
     assert "sft waits in the queue research" in job.until_reason("Queued")["message"]
+    job.until(lambda: "queued-sft-1" in [item["metadata"]["name"] for item in job.jobs()])
     job.edit(startTimeoutSeconds=1)
-    time.sleep(3)
+    time.sleep(3)  # well past the timeout, which must not count time in the queue
     assert (job.status()["reason"], job.pods(phase="sft")) == ("Queued", [])
     job.edit(startTimeoutSeconds=None)
-    first = kubectl.get("job", "queued-sft-1")["metadata"]
+    first = kubectl.get("jobs", "queued-sft-1")["metadata"]
     assert (labels | {"kueue.x-k8s.io/queue-name": "research"}).items() <= first["labels"].items()
 
     admit(kubectl, "queued-sft-1")
     job.until_running("sft")
     preempt(kubectl, "queued-sft-1")
     job.until(lambda: not job.pods(phase="sft"))
-    assert (job.status()["reason"], job.phase("sft")["checkpointStep"]) == ("Queued", 4)
+    job.until_equal(lambda: (job.status()["reason"], job.phase("sft")["checkpointStep"]), ("Queued", 4))
 
-    # Admitted again before the preempted pods have gone.
+    # This time, the Job is admitted again as soon as its preempted pods start to terminate.
     admit(kubectl, "queued-sft-1")
     job.until_running("sft")
     before = {pod["metadata"]["uid"] for pod in job.pods(phase="sft")}
     preempt(kubectl, "queued-sft-1")
+    job.until(lambda: all("deletionTimestamp" in pod["metadata"] for pod in job.pods(phase="sft")))
     admit(kubectl, "queued-sft-1")
     job.until(lambda: not before & {pod["metadata"]["uid"] for pod in job.pods(phase="sft")})
     job.until_running("sft")

@@ -1,4 +1,4 @@
-"""Specs that must start no pod."""
+"""Invalid specs, which the API server or the operator must refuse before any pod starts."""
 
 import pytest
 
@@ -73,7 +73,7 @@ def test_a_misspelt_field_gets_the_parsers_message_and_an_edit_cures_it(kubectl,
     status = job.wait_for("Failed")
 
     with pytest.raises(InvalidSpec, match="Did you mean learningRate") as raised:
-        parse_job(kubectl.get("rlhfjob", job.name))
+        parse_job(job.stored())
     assert status["message"] == str(raised.value)
     assert not job.pods()
     job.edit(sft={"learningRte": None, "learningRate": 0.1})

@@ -1,8 +1,10 @@
-"""Crashes, evictions and edits, with the stand-in trainer."""
+"""Restarts after crashes, evictions and edits. The pods run stand_in.sh instead of the trainer."""
 
 import time
 
 import pytest
+
+from kubectl import PATIENCE_SECONDS
 
 pytestmark = pytest.mark.cluster
 
@@ -18,7 +20,9 @@ def test_a_crash_restarts_the_gang_up_to_max_restarts(submit, order):
     assert status["message"].endswith("ordered to crash")
     assert job.attempts() == {"prepare": 1, "sft": 2}
     assert {item["type"] for item in status["conditions"] if item["status"] == "True"} == {"Stalled", "Failed"}
-    assert "Failed" in [pod["status"]["phase"] for pod in job.pods(phase="sft", attempt=2)], "kept for its log"
+    # The failed pod is kept, so that its log can be read.
+    job.until(lambda: "Failed" in [pod["status"]["phase"] for pod in job.pods(phase="sft", attempt=2)])
+    job.until(lambda: "Failed" in job.event_reasons())  # the last Event, which comes after the status
     assert job.event_reasons().count("Crashed") == 2
 
 
@@ -28,8 +32,11 @@ def test_evicting_or_deleting_a_pod_restarts_the_gang_for_free(kubectl, submit, 
 
     job.until_running("sft", attempt=1)
     name = job.pods(phase="sft", attempt=1)[1]["metadata"]["name"]
-    order("disturbed", "sft", "hold 5", "hold 5")
+    order("disturbed", "sft", "save", "save")
     job.evict(name)
+    # As with the real trainer, the checkpoint is reported only after the operator has seen the eviction.
+    job.until(lambda: job.phase("sft").get("outcome") == "Interrupted")
+    order("disturbed", "sft", "hold 5", "hold 5")
     job.until_running("sft", attempt=2)
     assert job.phase("sft")["message"] == f"pod {name} was evicted (EvictionByEvictionAPI)"
     assert (job.phase("sft")["checkpointStep"], job.phase("sft")["interruptions"]) == (5, 0)
@@ -62,16 +69,17 @@ def test_edits_rerun_only_what_they_touch(kubectl, submit, order):
     assert job.attempts() == {"prepare": 1, "sft": 1, "reward": 1, "ppo": 2}
     assert job.phase("ppo")["key"] == first_key
 
-    # Done is latched: with its Jobs gone, the job neither runs nor is written to.
-    before = kubectl.get("rlhfjob", job.name)
+    # A finished job stays finished: when its Jobs are deleted, nothing runs again and the status is not written.
+    before = job.stored()
     kubectl("delete", "jobs", "-l", f"rlhf.dev/job={job.name}")
     job.until(lambda: not job.pods())
     time.sleep(2)
-    assert kubectl.get("rlhfjob", job.name) == before
+    assert job.stored() == before
     assert not job.pods()
     assert "finalizers" not in before["metadata"]
 
 
+@pytest.mark.alone
 def test_phases_that_end_while_the_operator_is_down_are_not_run_again(kubectl, submit, order, operator_down):
     jobs = {}
     for outcome in ("succeed", "crash"):
@@ -82,8 +90,8 @@ def test_phases_that_end_while_the_operator_is_down_are_not_run_again(kubectl, s
     with operator_down():
         for outcome, job in jobs.items():
             order(job.name, "sft", outcome)
-        kubectl("wait", "job/will-succeed-sft-1", "--for=condition=Complete")
-        kubectl("wait", "job/will-crash-sft-1", "--for=condition=Failed")
+        kubectl("wait", "job/will-succeed-sft-1", "--for=condition=Complete", f"--timeout={PATIENCE_SECONDS}s")
+        kubectl("wait", "job/will-crash-sft-1", "--for=condition=Failed", f"--timeout={PATIENCE_SECONDS}s")
         assert [job.status()["phase"] for job in jobs.values()] == ["sft", "sft"]
 
     jobs["succeed"].wait_for("Complete")

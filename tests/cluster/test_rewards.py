@@ -1,18 +1,25 @@
-"""GRPO on two nodes with rewards from a ConfigMap and a service, then the verdict, its gate and the export."""
+"""GRPO on two nodes with the real trainer, from rewards in a ConfigMap and behind a Service to an exported model.
+
+On the way, a pod is evicted and the gang resumes from its checkpoint, and minWinRate fails until it is lowered.
+One job does all of this, because each real pod costs seconds of CPU to import torch.
+"""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
 
-import tiny
+from kubectl import eventually
 from rlhf_operator.manifests.pod import CONFINED_CONTAINER, confined_pod
 
 pytestmark = pytest.mark.cluster
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "grpo-gsm8k"
-FUNCTION = "def good(completions, **_):\n    return [text.count('good') for text in completions]\n"
+FUNCTION = """
+def good(completions, **_):
+    wait_for_the_test()
+    return [text.count("good") for text in completions]
+"""
 JUDGE = """
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -30,6 +37,7 @@ ThreadingHTTPServer(("", 8000), Judge).serve_forever()
 
 @pytest.fixture
 def judge(kubectl, images):
+    """Yields the URL of a reward service that needs a token, and scores a response by its length."""
     container = {
         "name": "judge",
         "image": images.trainer,
@@ -38,6 +46,7 @@ def judge(kubectl, images):
         "env": images.env,
         "volumeMounts": images.mounts,
         "securityContext": CONFINED_CONTAINER,
+        "startupProbe": {"tcpSocket": {"port": 8000}, "periodSeconds": 1, "failureThreshold": 240},
     }
     pod = confined_pod([]) | {"containers": [container], "volumes": images.volumes, "terminationGracePeriodSeconds": 1}
     metadata = {"name": "judge", "labels": {"app": "judge"}}
@@ -45,27 +54,49 @@ def judge(kubectl, images):
     service = {"clusterIP": "None", "selector": metadata["labels"], "ports": [{"port": 8000}]}
     kubectl.apply({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service})
     kubectl("create", "secret", "generic", "judge", "--from-literal=JUDGE_TOKEN=let-me-score")
+    eventually(
+        lambda: any(each["ready"] for each in kubectl.get("pods", "judge")["status"].get("containerStatuses", []))
+    )
     yield "http://judge:8000/score"
     kubectl("delete", "pod,service,secret", "judge", "--wait=false")
 
 
-def test_grpo_to_an_exported_model(kubectl, submit, workspace, judge):
-    tiny.write_model(workspace / "grpo/model")
-    tiny.write_pairs(workspace / "grpo/pairs.jsonl", 100)
-    subprocess.run(["chmod", "-R", "a+rwX", workspace / "grpo"], check=True)
-    kubectl("create", "configmap", "grpo", f"--from-literal=rewards.py={FUNCTION}")
+def check_that_an_evicted_gang_resumes(job, brake, metrics):
+    brake.until_held(job, step=2)
+    logged = metrics.read_text()
+
+    job.evict(job.pods(phase="ppo")[1]["metadata"]["name"])
+
+    job.until(lambda: job.pods(phase="ppo", attempt=2))
+    assert [job.phase("ppo")[field] for field in ("outcome", "checkpointStep", "crashes")] == ["Interrupted", 2, 0]
+    brake.release()
+    job.until(lambda: job.phase("ppo")["state"] in ("Succeeded", "Failed"))
+    assert job.phase("ppo")["state"] == "Succeeded", job.describe()
+    # Each line holds its step's duration, so a step that was trained again would give a different line.
+    assert metrics.read_text().startswith(logged)
+    assert [json.loads(line)["step"] for line in metrics.read_text().splitlines()] == [1, 2, 3, 4, 5]
+
+
+def test_grpo_survives_an_eviction_and_exports_its_model(tiny_inputs, kubectl, submit, workspace, judge, make_brake):
+    (workspace / "grpo").mkdir()
+    (workspace / "grpo").chmod(0o777)
+    pairs = (workspace / "pairs.jsonl").read_text().splitlines(keepends=True)
+    (workspace / "grpo/pairs.jsonl").write_text("".join(pairs[:100]))
+    (workspace / "grpo/pairs.jsonl").chmod(0o644)
+    brake, metrics = make_brake("grpo"), workspace / "runs/grpo/ppo/metrics.jsonl"
+    brake.hold_after(2)
+    kubectl("create", "configmap", "grpo", f"--from-literal=rewards.py={brake.source}{FUNCTION}")
     rewards = [
         {"name": "good", "function": "rewards.py:good"},
         {"name": "served", "url": judge, "tokenEnv": "JUDGE_TOKEN", "weight": -0.1, "batchSize": 4},
     ]
     job = submit(
         "grpo",
-        model="grpo/model",
         phases=["ppo", "evaluate"],
         data={"sources": [{"path": "grpo/*.jsonl"}], "evalFraction": 0.3, "maxPromptTokens": 8, "maxResponseTokens": 8},
         files=[{"configMap": "grpo"}],
         envFrom=[{"secretRef": {"name": "judge"}}],
-        # The second of three groups spans both nodes.
+        # A step has three groups of four responses, so the second group is split between the two nodes.
         ppo={
             "advantage": "grpo",
             "samplesPerPrompt": 4,
@@ -76,20 +107,23 @@ def test_grpo_to_an_exported_model(kubectl, submit, workspace, judge):
         },
         evaluate={"minWinRate": 0.99},
         export={"path": "grpo/exported"},
+        checkpoint={"everySteps": 2, "graceSeconds": 5},
         maxRestarts=0,
     )
-    status = job.wait_for("Failed", seconds=300)
+    check_that_an_evicted_gang_resumes(job, brake, metrics)
+
+    status = job.wait_for("Failed")
     assert status["reason"] == "GateFailed", job.describe()
-    assert len({pod["spec"]["nodeName"] for pod in job.pods(phase="ppo")}) == 2
-    steps = [json.loads(line) for line in (workspace / "runs/grpo/ppo/metrics.jsonl").read_text().splitlines()]
+    assert len({pod["spec"]["nodeName"] for pod in job.pods(phase="ppo", attempt=2)}) == 2
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     assert [step["reward/served"] for step in steps] == pytest.approx([step["response_tokens"] for step in steps])
     assert sum(step["reward/good"] for step in steps) > 0
     assert "A gate failed" in (workspace / "runs/grpo/report.html").read_text()
     assert not (workspace / "grpo/exported").exists()
 
     job.edit(evaluate={"minWinRate": 0})
-    job.until(lambda: job.status()["phase"] == "Succeeded", seconds=120)
-    assert job.attempts() == {"prepare": 1, "ppo": 1, "evaluate": 1, "export": 1}
+    job.until(lambda: job.status()["phase"] == "Succeeded")
+    assert job.attempts() == {"prepare": 1, "ppo": 2, "evaluate": 1, "export": 1}
     assert "Its win rate against" in job.status()["message"]
     weights = (workspace / folder / "model.safetensors" for folder in ("grpo/exported", "runs/grpo/ppo/model"))
     assert next(weights).read_bytes() == next(weights).read_bytes()

@@ -1,39 +1,55 @@
-"""The whole path, with the real trainer and a real Prometheus."""
+"""SFT, a reward model and PPO on two nodes, with the real trainer and a real Prometheus."""
 
 import json
 import re
 import shutil
-import socket
 import subprocess
 import urllib.parse
 import urllib.request
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
-import tiny
-from kubectl import eventually
+from kubectl import PATIENCE_SECONDS, api_address, eventually, eventually_equal
+from local_operator import reserved_port
 
 pytestmark = pytest.mark.cluster
 
 CHART = Path(__file__).resolve().parents[2] / "charts" / "rlhf-operator"
-PPO_STEPS = 40
-SLOW_REWARD = """
-import time
+JOB_NAME = "whole-path"
+PPO_STEPS = 6
+# SFT and the reward model run none of the user's code, so this sitecustomize.py holds them instead: rank 0 waits before
+# it renames its finished model into place, for as long as the file hold-sft or hold-reward is beside this one.
+HOLD_BEFORE_SAVING = """
+import os, sys, time
 
+def hold(event, arguments):
+    if event == "os.rename" and (target := str(arguments[1]).split("/"))[-1] == "model":
+        while os.path.exists(f"{os.path.dirname(__file__)}/hold-{target[-2].partition('-')[0]}"):
+            time.sleep(0.2)
+
+sys.addaudithook(hold)
+"""
+REWARD = """
 def score(completions, **_):
-    time.sleep(0.3)
+    wait_for_the_test()
     return [0.0] * len(completions)
 """
 
 
-@pytest.fixture(scope="module")
-def inputs(workspace):
-    tiny.write_model(workspace / "model")
-    good = tiny.write_pairs(workspace / "pairs.jsonl", 200).read_text().splitlines()
-    (workspace / "broken.jsonl").write_text("\n".join([*good[:2], '{"prompt": "the film', *good[2:]]) + "\n")
-    subprocess.run(["chmod", "-R", "a+rX", workspace / "model", *workspace.glob("*.*")], check=True)
+@pytest.fixture
+def holds(workspace):
+    """A folder for the pods' PYTHONPATH. SFT ends only once hold-sft is deleted from it, and likewise hold-reward."""
+    folder = workspace / "holds"
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(HOLD_BEFORE_SAVING)
+    for phase in ("sft", "reward"):
+        (folder / f"hold-{phase}").touch()
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    return folder
 
 
 def data(path):
@@ -41,7 +57,10 @@ def data(path):
 
 
 def scrape_config(monitor, proxy):
-    """What the Prometheus Operator makes of a PodMonitor, but through the API server, which can reach any pod."""
+    """Translates a PodMonitor to a scrape config, as the Prometheus Operator would.
+
+    The scrapes go through the API server's pod proxy, because this machine may have no route to the pods.
+    """
     selector, (endpoint,) = monitor["spec"]["selector"], monitor["spec"]["podMetricsEndpoints"]
     terms = [f"{name}={value}" for name, value in selector["matchLabels"].items()]
     for term in selector.get("matchExpressions", []):
@@ -59,8 +78,10 @@ def scrape_config(monitor, proxy):
                 "action": "keep",
             },
             {"source_labels": ["__meta_kubernetes_pod_phase"], "regex": "Failed|Succeeded", "action": "drop"},
+            # Scraping the pods of the tests that run beside this one would only cost CPU.
+            {"source_labels": pod[1:2], "regex": f"(rlhf-operator|{JOB_NAME})-.*", "action": "keep"},
             {"source_labels": pod[:1], "target_label": "namespace"},
-            # All targets have the proxy's address, so this alone keeps two replicas' series apart.
+            # All targets have the proxy's address, so only this label keeps two replicas' series apart.
             {"source_labels": pod[1:2], "target_label": "pod"},
             {
                 "source_labels": pod,
@@ -76,62 +97,64 @@ def scrape_config(monitor, proxy):
 
 @pytest.fixture
 def prometheus(kubectl, tmp_path):
-    """Answers queries about the pods that the chart's PodMonitors select."""
+    """Starts Prometheus on the pods that the chart's PodMonitors select. Yields a function that runs a query."""
     if not shutil.which("prometheus"):
         pytest.skip("prometheus is not on PATH")
     rendered = subprocess.check_output(["helm", "template", "rlhf-operator", CHART, "--set=podMonitor.enabled=true"])
     monitors = [item for item in YAML(typ="safe").load_all(rendered) if item["kind"] == "PodMonitor"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    scrapes = [scrape_config(monitor, api_address()) for monitor in monitors]
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": scrapes}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
 
     def query(expression):
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        with urllib.request.urlopen(url, timeout=10) as answer:
+        url = f"http://127.0.0.1:{port}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with urllib.request.urlopen(url, timeout=PATIENCE_SECONDS) as answer:
             return json.load(answer)["data"]["result"]
 
-    processes = [subprocess.Popen(["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, text=True)]
-    try:
-        proxy = processes[0].stdout.readline().split()[-1]
-        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape_config(m, proxy) for m in monitors]}
-        (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-        command = ["prometheus", f"--web.listen-address={address}", "--log.level=warn"]
-        processes.append(subprocess.Popen(command, cwd=tmp_path))
-        yield query
-    finally:
-        for process in processes:
-            process.terminate()
-            process.communicate()
+    def ready():
+        with suppress(OSError):
+            return query("vector(1)")
+
+    with reserved_port() as port:
+        command = ["prometheus", f"--web.listen-address=127.0.0.1:{port}", "--log.level=warn"]
+        with subprocess.Popen(command, cwd=tmp_path) as process:
+            try:
+                eventually(ready)
+                yield query
+            finally:
+                process.terminate()
 
 
 def written(run):
-    """Each phase folder's results, and when they were written."""
+    """Returns the modification time of each result file in the run's phase folders."""
     files = [file for pattern in ("*-*/result.json", "*-*/*.jsonl", "*-*/model/*") for file in run.glob(pattern)]
     return {file.relative_to(run): file.stat().st_mtime_ns for file in files}
 
 
 def until_done(job):
-    """With the spec as last edited."""
-    generation = job.kubectl.get("rlhfjob", job.name)["metadata"]["generation"]
+    """Waits until the job has completed with its latest spec, and returns the status."""
+    generation = job.stored()["metadata"]["generation"]
     job.until(lambda: job.status()["observedGeneration"] == generation)
-    return job.wait_for("Complete", seconds=240)
+    return job.wait_for("Complete")
 
 
 def check_the_dashboard(prometheus, job):
+    """Queries are retried, because a scrape that times out makes its series vanish until the next scrape."""
     dashboard = json.loads((CHART / "files" / "dashboard.json").read_text())
     for expression in [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]:
         filled = expression.replace("$namespace", job.kubectl.namespace).replace("$job", job.name)
-        assert prometheus(f"({filled})[15m:500ms]"), expression
+        eventually(partial(prometheus, f"({filled})[30m:500ms]"), describe=partial(str, expression))
     for variable in dashboard["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-        found = {item["metric"][label] for item in prometheus(series.replace("$namespace", job.kubectl.namespace))}
-        assert {"namespace": job.kubectl.namespace, "job": job.name}[variable["name"]] in found
+        series = series.replace("$namespace", job.kubectl.namespace)
+        wanted = {"namespace": job.kubectl.namespace, "job": job.name}[variable["name"]]
+        assert wanted in {item["metric"][label] for item in eventually(partial(prometheus, series))}
 
     final = f'rlhf_operator_phase_result{{rlhf_job="{job.name}",phase="ppo",metric="reward"}}'
-    # One scrape that takes over its second empties these until the next.
     reward = job.phase("ppo")["metrics"]["reward"]
-    eventually(lambda: [float(item["value"][1]) for item in prometheus(final)] == [reward], seconds=20)
+    eventually_equal(lambda: [float(item["value"][1]) for item in prometheus(final)], [reward])
     leader = f'rlhf_operator_leader{{namespace="{job.kubectl.namespace}"}}'
-    eventually(lambda: sorted(item["value"][1] for item in prometheus(leader)) == ["0", "1"], seconds=20)
+    eventually_equal(lambda: sorted(item["value"][1] for item in prometheus(leader)), ["0", "1"])
 
 
 def check_that_edits_train_only_what_they_change(job, submit, fields, workspace):
@@ -159,40 +182,70 @@ def check_that_edits_train_only_what_they_change(job, submit, fields, workspace)
     assert (run.with_name(follower.name) / weights).read_bytes() == (run / weights).read_bytes()
 
 
-def test_two_nodes_train_all_phases_once_whatever_is_edited(kubectl, submit, inputs, workspace, prometheus):
+def until_scraped(job, prometheus, metric):
+    """Waits until Prometheus has a sample of the job's metric, and fails at once if the job fails."""
+    query = f'{metric}{{rlhf_job="{job.name}"}}'
+    job.until(lambda: prometheus(query) or job.status()["phase"] == "Failed", 2 * PATIENCE_SECONDS)
+    assert job.status()["phase"] != "Failed", job.describe()
+
+
+def check_the_progress_of_ppo(job, brake, prometheus, metrics):
+    """Holds PPO after steps 2 and 4, until the status and Prometheus show what the trainer has logged."""
+
+    def scraped(metric):
+        return [float(item["value"][1]) for item in prometheus(f'rlhf_ppo_{metric}{{rlhf_job="{job.name}"}}')]
+
+    for step in (2, 4):
+        brake.hold_after(step)
+        brake.until_held(job, step)
+        job.until_equal(lambda: job.status().get("step"), f"{step}/{PPO_STEPS}")
+        during = job.status()
+        assert (during["phase"], bool(during["reward"])) == ("ppo", True)
+        logged = json.loads(metrics.read_text().splitlines()[-1])
+        for metric in ("reward", "kl"):
+            job.until_equal(partial(scraped, metric), [logged[metric]])
+    brake.release()
+
+
+def test_two_nodes_train_all_phases_once_whatever_is_edited(
+    tiny_inputs, kubectl, submit, workspace, prometheus, make_brake, holds, images
+):
+    import_path = [item["value"] for item in images.env if item["name"] == "PYTHONPATH"]
     fields = {
         "phases": ["sft", "reward", "ppo"],
         "data": data("pairs.jsonl"),
         "files": [{"configMap": "rewards", "folder": "rewards"}],
-        # Each phase stays open for long enough to be found and scraped, however fast the machine is.
-        "sft": {"maxSteps": 400, "batchSize": 8},
-        "reward": {"maxSteps": 400, "batchSize": 8},
+        "env": [{"name": "PYTHONPATH", "value": ":".join(["/workspace/holds", *import_path])}],
+        "sft": {"maxSteps": 10, "batchSize": 8},
+        "reward": {"maxSteps": 10, "batchSize": 8},
         "ppo": {
             "maxSteps": PPO_STEPS,
-            "evalEverySteps": 10,
+            "evalEverySteps": 2,
             "batchSize": 8,
             "learningRate": 0.001,
-            "rewards": [{"name": "model", "phase": "reward"}, {"name": "slow", "function": "rewards/slow.py:score"}],
+            "rewards": [{"name": "model", "phase": "reward"}, {"name": "held", "function": "rewards/held.py:score"}],
         },
         "compute": {"nodes": 2},
         "maxRestarts": 0,
     }
-    job = submit("whole-path", **fields | {"ppo": fields["ppo"] | {"learningRate": 0.5}})
+    brake = make_brake(JOB_NAME)
+    brake.hold_after(2)
+    job = submit(JOB_NAME, **fields | {"ppo": fields["ppo"] | {"learningRate": 0.5}})
     job.until_reason("ConfigMapMissing")
     eventually(lambda: prometheus(f'last_over_time(rlhf_operator_job_held_up{{rlhf_job="{job.name}"}}[1m])'))
-    kubectl("create", "configmap", "rewards", f"--from-literal=slow.py={SLOW_REWARD}")
-    job.until(lambda: job.status().get("phase") == "sft", seconds=180)
+    kubectl("create", "configmap", "rewards", f"--from-literal=held.py={brake.source}{REWARD}")
+    job.until(lambda: job.status().get("phase") == "sft")
     key_before = job.phase("ppo")["key"]
     job.edit(ppo=fields["ppo"])
     job.until(lambda: job.phase("ppo")["key"] != key_before)
     assert job.status()["phase"] == "sft"
 
-    job.until(lambda: job.status().get("reward") or job.status().get("phase") == "Failed", seconds=300)
-    during = job.status()
-    assert during["phase"] == "ppo", job.describe()
-    assert 0 < int(during["step"].removesuffix(f"/{PPO_STEPS}")) < PPO_STEPS
+    for phase in ("sft", "reward"):
+        until_scraped(job, prometheus, f"rlhf_{phase}_loss")
+        (holds / f"hold-{phase}").unlink()
+    check_the_progress_of_ppo(job, brake, prometheus, workspace / "runs" / job.name / "ppo" / "metrics.jsonl")
 
-    status = job.wait_for("Complete", seconds=180)
+    status = job.wait_for("Complete")
 
     assert [(entry["name"], entry["state"], entry["attempts"]) for entry in status["phases"]] == [
         (name, "Succeeded", 1) for name in ("prepare", "sft", "reward", "ppo")
@@ -208,19 +261,19 @@ def test_two_nodes_train_all_phases_once_whatever_is_edited(kubectl, submit, inp
     labels = f'namespace="{kubectl.namespace}",rlhf_job="{job.name}"'
     logged = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     for metric in ("reward", "kl"):
-        (series,) = prometheus(f"rlhf_ppo_{metric}{{{labels}}}[10m]")
+        (series,) = prometheus(f"rlhf_ppo_{metric}{{{labels}}}[30m]")
         scraped = {float(value) for _, value in series["values"]}
         assert len(scraped) > 1
         assert scraped <= {row.get(metric) for row in logged}
-    eventually(lambda: prometheus(f'rlhf_operator_job_phase{{{labels},phase="Succeeded"}}'), seconds=20)
+    eventually(lambda: prometheus(f'rlhf_operator_job_phase{{{labels},phase="Succeeded"}}'))
 
     check_the_dashboard(prometheus, job)
 
-    # In the same test, because a finished run with the real trainer costs minutes.
+    # This check shares the test's job, because training another job with the real trainer would take minutes.
     check_that_edits_train_only_what_they_change(job, submit, fields, workspace)
 
     kubectl("delete", "rlhfjob", job.name)
-    eventually(lambda: not prometheus(f'{{__name__=~"rlhf_operator_.+",{labels}}}'), seconds=20)
+    eventually(lambda: not prometheus(f'{{__name__=~"rlhf_operator_.+",{labels}}}'))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +283,11 @@ def test_two_nodes_train_all_phases_once_whatever_is_edited(kubectl, submit, inp
         ("broken-row", "broken.jsonl", r"broken\.jsonl.*(line |:)3\b"),
     ],
 )
-def test_bad_data_fails_before_any_gpu_pod(submit, inputs, name, path, expected):
+def test_bad_data_fails_before_any_gpu_pod(tiny_inputs, submit, workspace, name, path, expected):
+    if name == "broken-row":
+        good = (workspace / "pairs.jsonl").read_text().splitlines()
+        (workspace / path).write_text("\n".join([*good[:2], '{"prompt": "the film', *good[2:]]) + "\n")
+        (workspace / path).chmod(0o644)
     job = submit(name, data=data(path), compute={"nodes": 2, "gpusPerNode": 1})
 
     status = job.wait_for("Failed")

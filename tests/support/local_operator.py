@@ -1,4 +1,4 @@
-"""The operator as a process on this machine, and a line to the API server that can be made to fail."""
+"""Runs the operator as a process on this machine, and relays its connections so that a test can break them."""
 
 import json
 import os
@@ -10,6 +10,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from kubectl import api_proxy as api_proxy
+
 
 @dataclass(frozen=True)
 class LocalOperator:
@@ -17,37 +19,39 @@ class LocalOperator:
     port: int
 
     def metrics(self):
-        """Empty until it serves."""
+        """Returns the operator's Prometheus metrics, or "" while the operator is not serving them yet."""
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self.port}/metrics", timeout=30) as answer:
             return answer.read().decode()
         return ""
 
 
 @contextmanager
-def local_operator(kubeconfig, **settings):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    variables = {f"RLHF_{name.upper()}": value for name, value in (settings | {"metrics_port": str(port)}).items()}
-    environment = os.environ | variables | {"KUBECONFIG": str(kubeconfig)}
-    with subprocess.Popen([sys.executable, "-m", "rlhf_operator"], env=environment) as process:
-        try:
-            yield LocalOperator(process, port)
-        finally:
-            process.terminate()
+def reserved_port():
+    """Yields a port for a server that sets SO_REUSEADDR, as aiohttp's and Go's do.
+
+    The port stays bound, though not listening, so the kernel gives it to no other process in the meantime.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @contextmanager
-def api_proxy():
-    """Yields a local port at which the API server answers plain HTTP."""
-    with subprocess.Popen(["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield int(process.stdout.readline().rpartition(":")[2])
-        finally:
-            process.terminate()
+def local_operator(kubeconfig, **settings):
+    """Yields the running operator. `settings` are fields of OperatorSettings, as text."""
+    with reserved_port() as port:
+        variables = {f"RLHF_{name.upper()}": value for name, value in (settings | {"metrics_port": str(port)}).items()}
+        environment = os.environ | variables | {"KUBECONFIG": str(kubeconfig)}
+        with subprocess.Popen([sys.executable, "-m", "rlhf_operator"], env=environment) as process:
+            try:
+                yield LocalOperator(process, port)
+            finally:
+                process.terminate()
 
 
-class Line:
-    """Relays connections to a local port."""
+class Relay:
+    """Forwards TCP connections to a local port, and can stall or drop them."""
 
     def __init__(self, port):
         self._port, self._sockets, self._silenced, self._down = port, set(), set(), False
@@ -57,20 +61,21 @@ class Line:
     def write_kubeconfig(self, path):
         server = f"http://127.0.0.1:{self._server.getsockname()[1]}"
         config = {
-            "current-context": "line",
-            "contexts": [{"name": "line", "context": {"cluster": "line", "user": "line"}}],
-            "clusters": [{"name": "line", "cluster": {"server": server}}],
-            "users": [{"name": "line", "user": {}}],
+            "current-context": "relay",
+            "contexts": [{"name": "relay", "context": {"cluster": "relay", "user": "relay"}}],
+            "clusters": [{"name": "relay", "cluster": {"server": server}}],
+            "users": [{"name": "relay", "user": {}}],
         }
         path.write_text(json.dumps(config))
         return path
 
     def silence(self):
-        """The connections that are open stay so, and carry nothing more."""
+        """Discards all further data on the open connections, without closing them. New connections work."""
         self._silenced = set(self._sockets)
 
     @contextmanager
     def down(self):
+        """Closes the open connections, and refuses new ones until the block ends."""
         self._down = True
         for end in list(self._sockets):
             with suppress(OSError):
