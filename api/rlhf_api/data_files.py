@@ -1,4 +1,4 @@
-"""Which files a source's path stands for. `rlhf run` and prepare must agree on it."""
+"""Expands a data source's path (a file, a folder or a glob) into files, the same way for `rlhf run` and prepare."""
 
 import glob
 from collections.abc import Iterable
@@ -6,11 +6,12 @@ from pathlib import Path, PurePosixPath
 
 COMPRESSIONS = (".gz", ".bz2", ".xz")
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
-# What `datasets` saves beside the rows.
+# Files that the `datasets` library saves beside the rows.
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 def format_suffix(name: str) -> str:
+    """Returns the suffix that gives the file's format, ignoring compression: ".csv" for "rows.CSV.gz"."""
     path = PurePosixPath(name.lower())
     return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
 
@@ -20,7 +21,11 @@ def is_pattern(reference: str) -> bool:
 
 
 def data_files_among(names: Iterable[str], matched: bool) -> list[str]:
-    """`names` are relative to a folder, or `matched` a glob, which may also pick files of no known kind."""
+    """Returns the names that are data files, sorted. Hidden files and metadata files are left out.
+
+    `matched` says that the names come from a glob. If a glob matches no file with a known suffix, all visible matches
+    are returned.
+    """
     hidden = (".", "__MACOSX", "~$")
     visible = sorted(name for name in names if not any(part.startswith(hidden) for part in name.split("/")))
     known = [name for name in visible if format_suffix(name) in DATA_SUFFIXES]
@@ -28,7 +33,7 @@ def data_files_among(names: Iterable[str], matched: bool) -> list[str]:
 
 
 def local_files(base_folder: Path, reference: str, runs_root: Path | None = None) -> dict[str, Path]:
-    """By the name that messages give each. A job's own results, under `runs_root`, are never found by searching."""
+    """Returns the source's files, by the name shown in messages. A folder or glob skips results under `runs_root`."""
     path = base_folder / reference
     if path.is_file():
         return {reference: path}

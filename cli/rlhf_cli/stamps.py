@@ -1,38 +1,29 @@
-"""Notices changed local inputs: each gets a stamp, and the stamps are in prepare's key."""
+"""Makes `rlhf run` notice edited local inputs: each input gets a stamp, which is part of prepare's cache key."""
 
-import hashlib
+from contextlib import suppress
 from pathlib import Path
 
-from rlhf_api.data_files import local_files
+from pydantic import ValidationError
+
 from rlhf_api.pipeline import inputs
+from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import Spec
+from rlhf_api.stamps import mismatched_inputs, stamp_input
+from rlhf_cli import terminal
 
 
 def stamp_inputs(spec: Spec, base_folder: Path, runs_root: Path | None = None) -> dict[str, str]:
-    stamps = {}
-    for item in inputs(spec):
-        path = base_folder / item.reference
-        try:
-            if item.is_model:
-                stamps[item.reference] = _stamp_folder(path)
-            elif item.kind == "function" or path.is_file():
-                stamps[item.reference] = _stamp_file(path)
-            elif files := local_files(base_folder, item.reference, runs_root):
-                listing = [(name, _stamp_file(file)) for name, file in files.items()]
-                stamps[item.reference] = hashlib.sha256(ascii(listing).encode()).hexdigest()
-        except (OSError, ValueError):
-            continue  # a hub id, or a mistake that prepare reports with its field
-    return stamps
+    """Returns the stamp of each local input, by its path as the manifest writes it."""
+    return {item.reference: stamp for item in inputs(spec) if (stamp := stamp_input(item, base_folder, runs_root))}
 
 
-def _stamp_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def discard_mismatched_prepare(request: PhaseRequest) -> None:
+    """Removes prepare's result if it was made from other file contents than its cache key says, so that prepare reruns.
 
-
-def _stamp_folder(path: Path) -> str:
-    # Weights are too large to read on every run. A stamp that changes for nothing only repeats prepare.
-    # A model's files are all at the top; the run folder itself may lie below.
-    files = [(file.name, file.stat()) for file in sorted(path.iterdir()) if file.is_file()]
-    listing = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+    Call this with the run folder locked. Trained phases are kept: their cache keys come from the tokens that they read.
+    """
+    with suppress(ValidationError):  # a damaged result is reported when the phase is looked up
+        if mismatched := mismatched_inputs(request):
+            names = ", ".join(item.reference for item in mismatched)
+            terminal.warn(f"The saved prepare was made from another version of {names}, so prepare runs again.")
+            request.prepared.result.unlink()

@@ -1,5 +1,6 @@
 """What `rlhf run` takes from this machine: the state of local inputs, and environment variables."""
 
+import hashlib
 import os
 
 import pytest
@@ -40,6 +41,16 @@ def test_a_stamp_changes_with_its_input(stamps, tmp_path, name, content, modifie
     (tmp_path / name).write_text(content)
     os.utime(tmp_path / name, (modified, modified))
     assert [reference for reference, stamp in stamps().items() if stamp != before[reference]] == changed
+
+
+def test_stamps_keep_their_values_since_they_are_in_the_cache_key(stamps, tmp_path):
+    def sha256(text):
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    model = sha256("[('model.safetensors', 3, 1000000000)]")
+    assert stamps() == {"model": model, "pairs.jsonl": sha256("old"), "rewards.py": sha256("old")}
+    matched = stamp_inputs(spec(data={"sources": [{"path": "*.jsonl"}]}), tmp_path)["*.jsonl"]
+    assert matched == sha256(f"[('pairs.jsonl', '{sha256('old')}')]")
 
 
 def test_hub_ids_and_missing_files_are_left_to_prepare(tmp_path):

@@ -1,5 +1,8 @@
 """Templates, truncation and end tokens."""
 
+import random
+from dataclasses import replace
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -8,6 +11,10 @@ import tiny
 from rlhf_api.data import Data
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
+from rlhf_trainer.data.conversation import Conversation
+from rlhf_trainer.data.encode import encode_samples, examples_of
+from rlhf_trainer.data.records import Unusable
+from rlhf_trainer.data.sources import Row
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %} {{ message.content }} <turn>{% endfor %}"
@@ -97,3 +104,68 @@ def test_a_cut_never_leaves_half_a_character(tmp_path):
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(tmp_path)
     built = ChatTokenizer(tmp_path, Data.model_validate({"sources": [{"path": "-"}], "maxPromptTokens": 10}))
     assert built.tokenizer.decode(built.prompt("请认真回答")[0]) == "真回答"
+
+
+def naive_prompt(codec, prompt, limit):
+    """Renders the whole conversation, and then each suffix in turn until one is too long."""
+    if len(codec.framed(prompt)) <= limit:
+        return codec.framed(prompt)
+    turns = prompt.turns
+    for system in (turns[:1] if turns[0][0] == "system" else (), ()):
+        fitting = None
+        for start in reversed(range(len(turns))):
+            if turns[start][0] == "user":
+                if len(tokens := codec.framed(replace(prompt, turns=system + turns[start:]))) > limit:
+                    break
+                fitting = tokens
+        if fitting:
+            return fitting
+    return codec.cut_from_the_left(prompt)
+
+
+def conversation_row(generator, exchanges, lengths, system=False):
+    roles = ["system"] * system + ["user", "assistant"] * exchanges
+    *turns, (_, answer) = (
+        (role, " ".join(generator.choices(tiny.WORDS, k=generator.choice(lengths)))) for role in roles
+    )
+    return Row("rows", 1, Conversation(tuple(turns)), (answer,), {})
+
+
+def encoded(codec, row):
+    return encode_samples("sft", row, codec, codec._settings, len(codec.tokenizer))
+
+
+@pytest.mark.parametrize("limit", [8, 25, 90])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"chatTemplate": TEMPLATE, "systemPrompt": "kind"}, {"chatTemplate": "so {{ messages[-1].content }}"}],
+    ids=["no template", "every turn", "only the last turn"],
+)
+def test_long_conversations_get_the_tokens_of_a_naive_search(codec, settings, limit):
+    built, generator = codec(maxPromptTokens=limit, **settings), random.Random(limit)
+    for number in range(8):
+        row = conversation_row(generator, generator.randint(1, 16), (1, 1, 2, 3, 5, 30), system=number % 2)
+        prompts = [sample.prompt for sample in examples_of("sft", row)]
+        expected = [naive_prompt(built, prompt, limit) for prompt in prompts]
+        assert [built.prompt(prompt)[0] for prompt in prompts] == expected
+        assert [(segments[0], length) for segments, length in encoded(built, row)] == [
+            (tokens, len(built.framed(prompt))) for tokens, prompt in zip(expected, prompts, strict=True)
+        ]
+
+
+def test_the_text_that_is_tokenised_grows_linearly_with_the_turns(codec, monkeypatch):
+    built, tokenised = codec(chatTemplate=TEMPLATE, maxPromptTokens=64), []
+    monkeypatch.setattr(built, "_tokens", lambda text, real=built._tokens: tokenised.append(len(text)) or real(text))
+
+    def characters(exchanges):
+        tokenised.clear()
+        encoded(built, conversation_row(random.Random(0), exchanges, (2, 3, 4)))
+        return sum(tokenised)
+
+    assert characters(200) < 5 * characters(50)
+
+
+def test_a_turn_that_the_template_refuses_drops_the_row_even_if_it_is_cut_away(codec):
+    strict = "{% if messages|length > 9 %}{{ raise_exception('too many turns') }}{% endif %}" + TEMPLATE
+    with pytest.raises(Unusable, match="too many turns"):
+        encoded(codec(chatTemplate=strict, maxPromptTokens=8), conversation_row(random.Random(0), 8, (3,)))

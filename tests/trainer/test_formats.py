@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 
 import datasets
 import pyarrow as pa
@@ -18,7 +19,9 @@ import harness
 import tiny
 from rlhf_api.data import Columns
 from rlhf_api.outcomes import InvalidData
-from rlhf_trainer.data.sources import MAX_ROW_BYTES, read_source
+from rlhf_trainer.data import records
+from rlhf_trainer.data.records import MAX_ROW_BYTES
+from rlhf_trainer.data.sources import read_source
 
 NAMES = ["prompt", "chosen", "rejected"]
 AWKWARD = ["NA", "007", "1.50", "2026-01-31", "null", "=1+1", 'a "good" film', "so, so; so", "the\nday", " a"]
@@ -204,8 +207,10 @@ def test_rows_are_known_by_the_line_on_which_they_start(tmp_path):
         pytest.param("a.csv", "prompt\na\0\n", "line 2 holds a null character", id="null"),
         pytest.param("a.csv", "prompt,prompt\na,b\n", "two columns called prompt", id="twins"),
         pytest.param("a.csv", "prompt,response\n", "has no rows", id="header alone"),
-        pytest.param("a.csv", 'prompt\n"' + "a\n" * MAX_ROW_BYTES, "line 2 is longer than 4 MiB", id="endless cell"),
-        pytest.param("a.json", '{"prompt": [\n' + "1,\n" * MAX_ROW_BYTES, "longer than 4 MiB", id="endless object"),
+        pytest.param(
+            "a.csv", 'prompt\n"' + ("a" * 63 + "\n") * 2**17, "line 2 is longer than 4 MiB", id="endless cell"
+        ),
+        pytest.param("a.json", '{"prompt": [\n' + ("1" * 62 + ",\n") * 2**18, "longer than 4 MiB", id="endless object"),
         pytest.param("a.txt.gz", gzip.compress(b"a" * 2**26, 1), "line 1 is longer than 4 MiB", id="bomb"),
         pytest.param("a.jsonl.gz", gzip.compress(lines([NAMES] * 9).encode())[:-9], "is damaged", id="cut gzip"),
         pytest.param("a.jsonl", gzip.compress(b"{}"), r"the right ending, such as \.gz", id="unmarked gzip"),
@@ -218,3 +223,102 @@ def test_rows_are_known_by_the_line_on_which_they_start(tmp_path):
 def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
     with pytest.raises(InvalidData, match=rf"^spec\.data\.sources\[0\] \({name}\).*{message}"):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "plain.csv", "plain.txt", "rows.parquet"])
+def test_the_row_limit_counts_bytes_and_not_characters(tmp_path, name):
+    def saved(size):
+        text = "请" * (size // 3)
+        if name == "rows.parquet":
+            return SAVINGS[name]([[text, "a", "b"]])
+        return {"lines.jsonl": f'{{"prompt": "{text}"}}', "plain.csv": f'prompt\n"a\n{text}"', "plain.txt": text}[name]
+
+    assert len(read(tmp_path, name, saved(MAX_ROW_BYTES - 100))) == 1
+    with pytest.raises(InvalidData, match="is longer than 4 MiB"):
+        read(tmp_path, name, saved(MAX_ROW_BYTES + 100))
+
+
+def repeated(size, count):
+    """`count` references to one stored text."""
+    return pa.DictionaryArray.from_arrays(pa.array([0] * count, pa.int32()), ["a" * size])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather"])
+@pytest.mark.parametrize(
+    ("column", "row"),
+    [
+        pytest.param(lambda: repeated(MAX_ROW_BYTES + 1, 64), 1, id="one long text in every row"),
+        pytest.param(lambda: pa.ListArray.from_arrays([0, 1, 257], repeated(2**20, 257)), 2, id="many times in a list"),
+        pytest.param(lambda: pa.StructArray.from_arrays([repeated(2**21, 64)] * 3, list("abc")), 1, id="in a struct"),
+    ],
+)
+def test_a_small_file_that_stands_for_huge_rows_is_refused_before_they_are_built(tmp_path, name, column, row):
+    rows = pa.table({"prompt": column()})
+    if name == "a.parquet":  # without Arrow's schema, the column is read back as plain text
+        parquet.write_table(rows, tmp_path / name, store_schema=False, compression="zstd")
+    else:
+        feather.write_feather(rows, tmp_path / name)
+    usual_pool = pa.default_memory_pool()
+    pa.set_memory_pool(pool := pa.proxy_memory_pool(usual_pool))
+    POOLS.append(pool)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidData, match=f"row {row} is longer than 4 MiB"):
+            read_source(tmp_path / name, "data.sources[0]", name, Columns())
+        python_peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        pa.set_memory_pool(usual_pool)
+    # Built in full, the rows take at least 256 MiB.
+    assert python_peak < 2**25
+    assert pool.max_memory() < 200 * 2**20
+
+
+POOLS = []  # a memory pool must outlive every buffer that came from it
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "rows.feather"])
+def test_nested_and_missing_values_are_read_as_pyarrow_reads_them(tmp_path, name):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": None}]
+    columns = {
+        "chat": [messages, None, []] * 200,
+        "tags": [["a", None], [], None] * 200,
+        "kind": pa.array(["x", None, "y"] * 200).dictionary_encode(),
+        "view": pa.array(["a text of more than twelve bytes", None, ""] * 200, pa.string_view()),
+        "nothing": [None] * 600,
+        "info": [{"n": 1, "more": {"text": "a"}}, None, {"n": None, "more": None}] * 200,
+    }
+    rows = pa.table({"prompt": [f"day {row}" for row in range(600)], **columns})
+    if name == "rows.parquet":
+        parquet.write_table(rows, tmp_path / name, row_group_size=290)
+    else:
+        feather.write_feather(rows, tmp_path / name, chunksize=290)
+    found = read_source(tmp_path / name, "data.sources[0]", name, Columns()).rows
+    assert [(row.line, {"prompt": row.prompt} | row.columns) for row in found] == list(enumerate(rows.to_pylist(), 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler", "message"),
+    [
+        ("a.csv.gz", "", "a,", "line 1 is longer than 4 MiB"),
+        ("a.csv.gz", "prompt,response\n", "a,", "line 2 is longer than 4 MiB"),
+        ("a.csv.gz", "", "a," * 2**16 + "\n", "has no header of at most 65,536 characters"),
+        ("a.csv.gz", "prompt,response\n", ',""\n', "line 2 starts more than"),
+        ("a.jsonl.gz", "", " ", "line 1 starts more than"),
+        ("a.jsonl.gz", '{"prompt": "a"}\n', "\n", "line 2 starts more than"),
+        ("a.jsonl.gz", "", "[]", "more than 10,000 empty arrays"),
+    ],
+    ids=["no header", "header", "long lines", "empty cells", "spaces", "blank lines", "empty arrays"],
+)
+def test_an_endless_file_is_refused_without_reading_to_its_end(tmp_path, monkeypatch, name, start, filler, message):
+    monkeypatch.setattr(records, "MAX_BLANK_LINES", 1000)
+    monkeypatch.setattr(records, "MAX_BLANK_CHARACTERS", MAX_ROW_BYTES)
+    # A reader that goes on past 8 MiB meets the junk, and reports a damaged file instead.
+    content = gzip.compress((start + filler * (2**23 // len(filler))).encode(), 1) + b"junk"
+    with pytest.raises(InvalidData, match=message):
+        read(tmp_path, name, content)
+
+
+def test_a_sheet_that_is_saved_with_all_its_empty_rows_is_read(tmp_path):
+    (row,) = read(tmp_path, "a.csv", "prompt,response\na,b\n" + "\n" * (2**20 - 2))
+    assert row.answers == ("b",)

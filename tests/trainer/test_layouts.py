@@ -204,7 +204,8 @@ def test_conversations_that_open_alike_stay_on_one_side(base):
     assert sum(map(len, seen)) == len(set().union(*seen)) == 80
 
 
-# From the data's own README: rows, distinct prompts, how often the longer answer wins, and its dirt.
+# From the data's own README: rows, distinct prompts, how often the longer answer wins, and counts of
+# unusual rows. None where the README gives no figure.
 PUBLIC = {
     "hh-rlhf/harmless-base/test.jsonl.gz": (2312, None, 0.445, {}),
     "qa-feedback/pairs.jsonl": (2616, 488, 0.512, {}),
@@ -237,7 +238,9 @@ def test_public_data_as_it_is(tmp_path, name):
     run = harness.prepare(tmp_path, model="HuggingFaceTB/SmolLM2-135M-Instruct", phases=[phase], data=data, ppo=judge)
     findings, dropped = run.folder("prepare").read_findings(), harness.read_lines(run.folder("prepare").dropped_rows)
     (source,) = findings.sources
-    assert (source.rows, source.prompts) == (rows, prompts or source.prompts)
+    assert source.rows == rows
+    if prompts is not None:
+        assert source.prompts == prompts
     assert source.longer_wins == (longer_wins and pytest.approx(longer_wins, abs=0.002))
     assert source.traits.items() >= traits.items()
     if name in DROPPED:

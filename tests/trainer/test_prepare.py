@@ -1,8 +1,12 @@
 """Splits, dropped rows, pinned inputs, and every mistake that must be caught before a GPU is asked for."""
 
+import hashlib
+import json
 import os
+import resource
 import shutil
 import sqlite3
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -11,8 +15,14 @@ from safetensors.torch import load_file, save_file
 
 import harness
 import tiny
-from rlhf_api.outcomes import InvalidData, InvalidSpec
-from rlhf_trainer.data import index
+from rlhf_api.manifest import parse_spec
+from rlhf_api.outcomes import Interrupted, InvalidData, InvalidSpec
+from rlhf_api.pipeline import prepare_key
+from rlhf_api.runs import PhaseRequest
+from rlhf_cli.stamps import discard_mismatched_prepare, stamp_inputs
+from rlhf_trainer.data import index, staging, template_limits
+from rlhf_trainer.data.store import InputStore
+from rlhf_trainer.data.tables import Table, write_table
 from rlhf_trainer.storage.disk import describe_disk_error
 
 PHASES = ("sft", "reward", "ppo")
@@ -139,11 +149,16 @@ def test_a_small_source_that_is_lost_whole_is_pointed_out(base):
     assert "Every row of lost.jsonl is dropped." in run.folder("prepare").read_findings().warnings
 
 
-def test_a_file_that_an_earlier_release_pinned_is_still_read(base):
+def test_a_source_that_is_stored_as_a_single_rows_file_is_read(base):
     first = harness.prepare(base)
     (stored,) = (listing.parent for listing in first.prepared.run.inputs.glob("*/files.json"))
     (stored / "0.data").rename(stored / "rows.jsonl")
     (stored / "files.json").unlink()
+    hashes = {"rows.jsonl": hashlib.sha256((stored / "rows.jsonl").read_bytes()).hexdigest()}
+    digest = hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:16]
+    stored.rename(stored.with_name(digest))
+    (pin,) = (pin for pin in stored.parent.glob("pins/*") if pin.read_text() == stored.name)
+    pin.write_text(digest)
     (base / "pairs.jsonl").unlink()
     assert (
         harness.prepare(base, data={"maxPromptTokens": 20}).result("prepare").digests == first.result("prepare").digests
@@ -202,6 +217,172 @@ def test_training_needs_none_of_the_original_files(base):
     shutil.rmtree(base / "model")
     (base / "pairs.jsonl").unlink()
     assert run.train().result("sft").steps == 3
+
+
+def stamped(base, **changes):
+    """The request that `rlhf run` makes for prepare, with the inputs stamped as they are at this moment."""
+    spec = parse_spec(harness.merged(harness.BASE_SPEC, changes))
+    stamps = stamp_inputs(spec, base, base / "runs")
+    key = prepare_key(spec, stamps)
+    return PhaseRequest(
+        name="job", phase="prepare", key=key, spec=spec, stamps=stamps, base_folder=base, runs_root=base / "runs"
+    )
+
+
+@pytest.fixture
+def editable(base):
+    tiny.write_pairs(base / "parts/a.jsonl", 40)
+    tiny.write_pairs(base / "parts/b.jsonl", 40, seed=1)
+    (base / "score.py").write_text("def score(completions, **_): ...\n")
+    return base
+
+
+EDITS = {
+    "file": ("pairs.jsonl", {}),
+    "folder": ("parts/b.jsonl", {"data": {"sources": [{"path": "parts"}]}}),
+    "glob": ("parts/a.jsonl", {"data": {"sources": [{"path": "parts/a*"}]}}),
+    "function": ("score.py", {"ppo": {"rewards": [{"name": "f", "function": "score.py:score"}]}}),
+    "model": ("model/config.json", {}),
+}
+
+
+def append_a_line(file):
+    """Returns a function that undoes the edit, modification time included."""
+    content, stat = file.read_bytes(), file.stat()
+    file.write_bytes(content + b"\n")
+
+    def undo():
+        file.write_bytes(content)
+        os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+    return undo
+
+
+def stored_contents(request):
+    return {file.read_bytes() for file in request.run.inputs.glob("*/*") if file.is_file()}
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_an_input_that_is_edited_as_prepare_starts_is_not_stored_under_its_old_stamp(editable, kind):
+    file, request = editable / EDITS[kind][0], stamped(editable, **EDITS[kind][1])
+    undo = append_a_line(file)
+    with pytest.raises((InvalidData, InvalidSpec), match=r"changed while prepare was starting.*same command again"):
+        harness.run_phase(request)
+    assert file.read_bytes() not in stored_contents(request)
+    undo()
+    assert stamped(editable, **EDITS[kind][1]).key == request.key
+    harness.run_phase(request)
+    assert file.read_bytes() in stored_contents(request)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in EDITS if kind != "model"])
+def test_a_result_that_was_stored_under_the_wrong_stamp_is_prepared_again(editable, monkeypatch, kind):
+    file, request = editable / EDITS[kind][0], stamped(editable, **EDITS[kind][1])
+    undo = append_a_line(file)
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr(InputStore, "_matches_stamp", lambda *_: True)
+        harness.run_phase(request)
+    undo()
+    discard_mismatched_prepare(request)
+    assert request.folder.read_result() is None
+    report = harness.run_phase(request)
+    assert file.read_bytes() in stored_contents(request)
+    discard_mismatched_prepare(request)
+    assert request.folder.read_result() == report
+
+
+def test_a_log_that_grows_in_the_models_folder_is_not_an_edit_of_the_model(base):
+    (base / "model/run.log").touch()
+    request = stamped(base, phases=["sft"])
+    (base / "model/run.log").write_text("prepare started\n")
+    assert harness.run_phase(request).metrics["rows_read"] == 80
+
+
+def test_staging_folders_are_removed_once_no_process_is_writing(base):
+    request = stamped(base)
+    with staging.staging_in(request.run.inputs) as live:
+        (abandoned := request.run.inputs / ".staging-killed").mkdir()
+        (abandoned / "model.safetensors").touch()
+        InputStore(request)
+        assert live.path.exists()
+    InputStore(request)
+    assert not list(request.run.inputs.glob(".staging-*"))
+
+
+def test_a_staging_folder_that_was_removed_and_recreated_is_not_published(base):
+    def fill(folder):
+        folder.rmdir()
+        folder.mkdir()
+        (folder / "second half").touch()
+
+    with pytest.raises(Interrupted):
+        InputStore(stamped(base)).add(fill)
+
+
+def test_an_input_reaches_the_disk_before_it_gets_its_name(base, monkeypatch):
+    synced = []
+    monkeypatch.setattr(staging, "sync", lambda path: synced.append(path) or path.stat())
+    stored = InputStore(stamped(base)).add(lambda folder: (folder / "rows").touch())
+    file, folder, root = synced
+    assert (file, folder.name[:9], root) == (folder / "rows", ".staging-", stored.parent)
+
+
+def test_damaged_stored_inputs_are_written_again(base):
+    first = harness.prepare(base, phases=["sft"])
+    intact = {file: file.read_bytes() for file in first.prepared.run.inputs.glob("*/*") if file.parent.name != "pins"}
+    for file, content in intact.items():
+        file.write_bytes(content[:-4])
+    with pytest.raises(InvalidData, match=r"is damaged or missing\. Set spec\.revision"):
+        first.table("sft")
+    harness.prepare(base, phases=["sft"], data={"maxPromptTokens": 20})
+    assert {file: file.read_bytes() for file in intact} == intact
+
+
+def test_a_table_reads_only_the_notes_that_are_asked_for(tmp_path):
+    notes = [{"prompt": f"{row} é\n" * 10_000} for row in range(100)]
+    write_table(tmp_path, "train", (([[1]], note) for note in notes))
+    table = Table(tmp_path, "train")
+    tracemalloc.start()
+    try:
+        assert all(table.note(row) == notes[row] for row in (99, 0, 9, 10, 50))
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / "train.jsonl").stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_empty_prompt_column_is_pointed_out(base):
+    (base / "a.csv").write_text("prompt,response\n" + "".join(f",{word}\n" for word in tiny.WORDS[:10]))
+    run = harness.prepare(base, phases=["sft"], data={"sources": [{"path": "a.csv"}]})
+    warnings = run.folder("prepare").read_findings().warnings
+    assert any(warning.startswith("10 of the 10 rows of a.csv have an empty prompt") for warning in warnings)
+
+
+LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="the memory limit needs Linux")
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        pytest.param(LOOP, "did not finish", id="loop"),
+        pytest.param("{% if messages|length == 3 %}" + LOOP + "{% endif %}", "did not finish", id="loop on one row"),
+        pytest.param("{{ 9 ** (9 ** 8) > 0 }}", "did not finish", id="constant"),
+        pytest.param("{{ ('a' * 2 ** 30)|length }}", "needs more than 256 MiB", id="huge string", marks=ON_LINUX),
+        pytest.param("{{ 'a ' * 500000 }}", "writes 1,000,000 characters", id="huge output"),
+    ],
+)
+def test_a_runaway_chat_template_is_refused(base, monkeypatch, template, problem):
+    if problem == "did not finish":
+        monkeypatch.setattr(template_limits, "CPU_SECONDS", 0.1)
+    messages = [{"role": role, "content": "film"} for role in ("user", "assistant") * 2]
+    tiny.write_rows(base / "pairs.jsonl", [{"messages": messages}])
+    usual_limit = resource.getrlimit(resource.RLIMIT_AS)
+    with pytest.raises(InvalidSpec, match=rf"^spec\.data\.chatTemplate {problem}"):
+        harness.prepare(base, phases=["sft"], data={"chatTemplate": template})
+    tiny.build_tokenizer(chat_template=template).save_pretrained(base / "model")
+    with pytest.raises(InvalidSpec, match=rf"^The chat template of spec\.model \(model\) {problem}"):
+        harness.prepare(base, "own-template", phases=["sft"])
+    assert resource.getrlimit(resource.RLIMIT_AS) == usual_limit
 
 
 def function(name):

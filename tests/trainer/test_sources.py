@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from rlhf_api.data import Columns
 from rlhf_api.outcomes import InvalidData
-from rlhf_trainer.data.sources import MAX_ROW_BYTES, PAIRS, PROMPTS, RESPONSES, TEXT, read_source
+from rlhf_trainer.data.layouts import PAIRS, PROMPTS, RESPONSES, TEXT
+from rlhf_trainer.data.records import MAX_ROW_BYTES
+from rlhf_trainer.data.sources import read_source
 
 GOOD = b'{"prompt": "p", "response": "r"}\n'
 

@@ -1,4 +1,4 @@
-"""Text to tokens and back: the chat template, truncation, and the token that ends an answer."""
+"""Turns text into token ids and back: applies the chat template, truncates, and adds the token that ends an answer."""
 
 from dataclasses import replace
 from datetime import datetime
@@ -12,10 +12,12 @@ from rlhf_api.data import Data
 from rlhf_api.outcomes import InvalidSpec
 from rlhf_trainer.data.conversation import Conversation, Prompt, Turn
 from rlhf_trainer.data.records import Unusable
+from rlhf_trainer.data.template_limits import TemplatePastLimit, render_within_limits
+from rlhf_trainer.data.truncation import newest_turns
 from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
 
 _MARKER = "rlhf marker"
-# What a template is told the date is. With the real one, the same rows would give other tokens, and keys, each day.
+# Templates get a fixed date. With the real date, the same rows would give other tokens and cache keys each day.
 _DATE_FILTERS = "".join(f"|replace('%{code}', '{datetime(2026, 1, 1):%{code}}')" for code in "aAbBdFHmMSyY")
 FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}{% endmacro %}"
 
@@ -30,30 +32,35 @@ class ChatTokenizer:
             raise ValueError("its tokenizer has no end-of-sequence token")
         bos = self.tokenizer.bos_token_id
         self._opening: list[int] = [bos] if self.tokenizer(_MARKER)["input_ids"][:1] == [bos] else []
-        # A prompt is framed to be fitted, and again to be measured.
+        # "Framed" is rendered with the chat template and tokenised, uncut. Cached, since a prompt is also measured.
         self.framed = lru_cache(maxsize=32)(self._framed)
         self.end_token = self._find_end_token()
         self.stop_tokens = list(dict.fromkeys([self.end_token, self.tokenizer.eos_token_id, *_model_stops(folder)]))
         self._stop_texts = tuple(filter(None, self.tokenizer.convert_ids_to_tokens(self.stop_tokens)))
 
     def prompt(self, text: Prompt) -> tuple[list[int], bool]:
-        """The tokens, and whether any were lost: the oldest turns go first, then the start of the last."""
+        """Returns the prompt's token ids, and whether the prompt was cut to fit maxPromptTokens.
+
+        The oldest turns are dropped first, then the row's system message, then the start of the last turn.
+        """
         limit = self._settings.max_prompt_tokens
         if len(tokens := self.framed(text)) <= limit:
             return tokens, False
-        return self._newest_turns(text) or self._cut_from_the_left(text), True
+        newest = None if isinstance(text, str) else newest_turns(text, self.framed, limit).tokens
+        return newest or self.cut_from_the_left(text), True
 
     def lead(self, prompt: Prompt) -> str:
-        """What comes between a prompt and its answer, and is the answer's to write."""
+        """Returns the text to put before an answer: the space after a transcript's "Assistant:", otherwise nothing."""
         return (
             " " if isinstance(prompt, Conversation) and prompt.transcript and not self.tokenizer.chat_template else ""
         )
 
     def response(self, text: str, ended: bool = True, limit: int | None = None) -> list[int]:
-        """A whole answer ends in one end token. One that is cut gets none: the model must not learn to stop there."""
-        while text.rstrip().endswith(self._stop_texts):
-            text = next(text.rstrip().removesuffix(end) for end in self._stop_texts if text.rstrip().endswith(end))
-        tokens = self._tokens(text)
+        """Returns the answer's token ids, with exactly one end token.
+
+        An answer that is cut at the limit gets no end token, because the model must not learn to stop there.
+        """
+        tokens = self._tokens(self._without_stop_texts(text))
         if ended or not tokens:
             tokens.append(self.end_token)
         return tokens[: limit or self._settings.max_response_tokens]
@@ -80,23 +87,18 @@ class ChatTokenizer:
         tokens: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return tokens
 
-    def _newest_turns(self, prompt: Prompt) -> list[int] | None:
-        """As many as fit, after the system message. Where even the last does not, that message goes too."""
-        if isinstance(prompt, str):
-            return None
-        turns, fitting = prompt.turns, None
-        for system in dict.fromkeys([turns[:1] if turns[0][0] == "system" else (), ()]):
-            for start in (place for place in reversed(range(len(turns))) if turns[place][0] == "user"):
-                tokens = self.framed(replace(prompt, turns=system + turns[start:]))
-                if len(tokens) > self._settings.max_prompt_tokens:
-                    break
-                fitting = tokens
-            if fitting:
-                break
-        return fitting
+    def _without_stop_texts(self, text: str) -> str:
+        """Removes any stop tokens that are written out at the end of an answer, and the whitespace after each."""
+        kept = end = len(text)
+        while True:
+            while end and text[end - 1].isspace():
+                end -= 1
+            if not (stop := next((stop for stop in self._stop_texts if text.endswith(stop, 0, end)), None)):
+                return text[:kept]
+            kept = end = end - len(stop)
 
-    def _cut_from_the_left(self, prompt: Prompt) -> list[int]:
-        """A template's frame is never cut."""
+    def cut_from_the_left(self, prompt: Prompt) -> list[int]:
+        """Returns the token ids of as much of the last turn's end as fits. The template's own tokens are never cut."""
 
         def framed(text: str) -> list[int]:
             return self.framed(text if isinstance(prompt, str) else replace(prompt, turns=(("user", text),)))
@@ -123,15 +125,15 @@ class ChatTokenizer:
                 # The template writes whatever opens a conversation, BOS included.
                 tokens = self._tokens(self._render(turns, add_generation_prompt=True))
             except InvalidSpec as error:
-                if len(turns) == 1:
+                if len(turns) == 1 or isinstance(error, TemplatePastLimit):
                     raise
                 raise Unusable(f"the chat template refuses it: {error.__context__!s:.100}") from None
-        # The first token of a response needs one before it.
+        # A prompt cannot be empty: the response's first token is predicted from the token before it.
         bos = self.tokenizer.bos_token_id
         return tokens or [self.tokenizer.eos_token_id if bos is None else bos]
 
     def _plain(self, turns: list[Turn], transcript: bool) -> list[int]:
-        """Prompt + response + EOS, for each exchange in turn. A transcript is its own text."""
+        """Without a template, each exchange is prompt + response + EOS. A transcript keeps its speaker labels."""
         system = turns.pop(0)[1] if turns[0][0] == "system" else self._settings.system_prompt
         if transcript:
             turns = [("user", Conversation(tuple(turns)).as_transcript())]
@@ -146,21 +148,27 @@ class ChatTokenizer:
         ours = self._settings.system_prompt
         system = [("system", ours)] if ours and turns[0][0] != "system" else []
         messages = [{"role": role, "content": content} for role, content in [*system, *turns]]
-        try:
+
+        def render() -> str:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 chat_template=FIXED_DATE + self.tokenizer.get_chat_template(),
             )
+            return text
+
+        try:
+            return render_within_limits(render, [message["content"] for message in messages])
+        except TemplatePastLimit:
+            raise
         except Exception as error:  # a template can raise anything
             raise InvalidSpec(
                 f"The chat template fails: {error}. Check spec.data.chatTemplate and spec.data.systemPrompt."
             ) from None
-        return text
 
     def _find_end_token(self) -> int:
-        """The special token with which the template closes an assistant's turn, where it has one."""
+        """Returns the special token that closes an assistant turn in the template, such as <|im_end|>, or else EOS."""
         if self.tokenizer.chat_template:
             _, marker, closing = self._render([("user", "?"), ("assistant", _MARKER)], False).rpartition(_MARKER)
             first = self._tokens(closing.strip())[:1] if marker else []

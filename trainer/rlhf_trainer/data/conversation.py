@@ -1,4 +1,4 @@
-"""Conversations: reading them from messages or a transcript, and carrying one beside a row's tokens."""
+"""Reads conversations from lists of messages or from transcripts, and stores them as metadata beside a row's tokens."""
 
 import ast
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from rlhf_trainer.data.records import Unusable
 
-Turn = tuple[str, str]  # system, user or assistant; and what is said
+Turn = tuple[str, str]  # (role, content), where the role is system, user or assistant
 
 SPEAKERS = {"user": "Human", "assistant": "Assistant"}
 
@@ -26,10 +26,10 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 @dataclass(frozen=True)
 class Conversation:
-    """A prompt of several messages. The last is the user's."""
+    """A prompt made of chat messages. The last message is always the user's."""
 
     turns: tuple[Turn, ...]
-    transcript: bool = False  # written as one text, with Human: and Assistant: before each turn
+    transcript: bool = False  # the data had it as one text, with "Human:" or "Assistant:" before each turn
 
     def messages(self) -> list[dict[str, str]]:
         return [{"role": role, "content": content} for role, content in self.turns]
@@ -42,22 +42,24 @@ Prompt = str | Conversation
 
 
 def opening(prompt: Prompt) -> str:
-    """What the user says first. Splits go by it, since conversations that branch share their earlier turns."""
+    """Returns the first user turn. Rows are split by it, since branches of a conversation share their early turns."""
     return prompt if isinstance(prompt, str) else next(content for role, content in prompt.turns if role == "user")
 
 
 def as_given(prompt: Prompt) -> str | list[dict[str, str]]:
-    """In the form that the data had it."""
+    """Returns the prompt in the form that the data had: a text, a transcript, or a list of messages."""
     if isinstance(prompt, str):
         return prompt
     return prompt.as_transcript() if prompt.transcript else prompt.messages()
 
 
 def shown(prompt: Prompt) -> str:
+    """Returns the prompt as readable text, with "role: content" for each turn of a conversation."""
     return prompt if isinstance(prompt, str) else "\n".join(f"{role}: {content}" for role, content in prompt.turns)
 
 
 def to_note(prompt: Prompt) -> dict[str, Any]:
+    """Returns the prompt as JSON metadata for a table row. `from_note` reverses it."""
     details = {} if isinstance(prompt, str) else {"turns": prompt.turns, "transcript": prompt.transcript}
     return {"prompt": shown(prompt), **details}
 
@@ -78,12 +80,12 @@ def transcript_turns(text: str) -> list[Turn]:
 
 
 def message_turns(messages: Any) -> list[Turn]:
-    """From OpenAI's role and content, or ShareGPT's from and value."""
+    """Reads messages in OpenAI's form (role and content) or in ShareGPT's (from and value)."""
     return [_turn(message) for message in (messages if isinstance(messages, list) else [messages])]
 
 
 def parsed(value: Any) -> Any:
-    """Text that spells out messages, as JSON or as pandas prints them, becomes those. Anything else stays as it is."""
+    """Parses a string that holds messages, as JSON or as pandas prints them. Returns any other value unchanged."""
     if isinstance(value, str) and _OPENS_MESSAGES.match(value):
         # numpy prints no commas between a list's items.
         for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
@@ -95,7 +97,7 @@ def parsed(value: Any) -> Any:
 
 
 def merged(turns: Iterable[Turn]) -> list[Turn]:
-    """One speaker's turns in a row become one: many chat templates refuse anything else."""
+    """Joins consecutive turns by the same speaker, because many chat templates require the roles to alternate."""
     runs = groupby(turns, key=lambda turn: turn[0])
     return [(role, "\n\n".join(content for _, content in run if content)) for role, run in runs]
 
@@ -103,7 +105,7 @@ def merged(turns: Iterable[Turn]) -> list[Turn]:
 def _turn(message: Any) -> Turn:
     if not isinstance(message, dict):
         raise Unusable("a message is not an object with role and content, or from and value")
-    # Parquet gives every message each key that any has.
+    # Parquet gives every message the keys of all messages, with null where a message has no value.
     fields = {name.strip().lower(): value for name, value in message.items() if value is not None}
     role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     if fields.get("tool_calls") or fields.get("function_call"):

@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them. Every cell is text: NA, 007 and 1.50 stay as they are."""
+"""Reads CSV and TSV files as spreadsheets save them. Every cell is text, so NA, 007 and 1.50 stay as written."""
 
 import csv
 from collections import Counter
@@ -10,33 +10,39 @@ from itertools import chain, islice
 from rlhf_api.data_files import format_suffix
 from rlhf_api.outcomes import InvalidData
 from rlhf_trainer.data.conversation import parsed
-from rlhf_trainer.data.records import MAX_ROW_BYTES, DataFile, Record, check_depth, text_lines, too_long
+from rlhf_trainer.data.records import MAX_ROW_BYTES, DataFile, Record, byte_length, check_depth, too_long, whole_lines
 
 HEADER_WITHIN_LINES = 30
+MAX_HEADER_CHARACTERS = 2**16
 
 _SEPARATORS = ",;\t|"
-# In a table of one column, a comma is part of the text. `text_lines` lets no such character through.
+# The separator for a one-column table, where commas are part of the text. `text_lines` refuses files that hold it.
 _NO_SEPARATOR = "\0"
 
 
 @dataclass(frozen=True)
 class _Header:
-    index: int  # of its line, from 0
+    index: int  # of the header's line, starting at 0
     separator: str
     cells: list[str]
 
     @property
     def is_spaced(self) -> bool:
-        """Typed as `prompt, chosen`, so the space after each separator is no part of a value."""
+        """Whether the header is typed like `prompt, chosen`. If so, a space after a separator is skipped."""
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
 def csv_records(file: DataFile, known_names: Collection[str]) -> Iterator[Record]:
-    """`known_names` are those, in lower case, by which the header can be told from a title above it."""
+    """Yields the table's rows. `known_names` are lower-case column names, which tell the header from a title."""
     csv.field_size_limit(MAX_ROW_BYTES)
-    lines = text_lines(file)
+    lines = whole_lines(file)
     top = list(islice(lines, HEADER_WITHIN_LINES))
     if (header := _find_header(top, known_names, format_suffix(file.name))) is None:
+        if any(len(line) > MAX_HEADER_CHARACTERS for line in top):
+            raise InvalidData(
+                f"{file.label} has no header of at most {MAX_HEADER_CHARACTERS:,} characters. "
+                "Add a first line that names the columns, or remove the columns that the job does not need."
+            )
         return
     rows = _rows(file, chain(top[header.index :], lines), header)
     names = [cell.strip() for cell in next(rows)[1]]
@@ -45,9 +51,9 @@ def csv_records(file: DataFile, known_names: Collection[str]) -> Iterator[Record
             raise InvalidData(f"{file.label}, line {header.index + 1} has two columns called {name}. Rename one.")
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for line, cells in rows:
-        if not "".join(cells).strip() or [cell.strip("\ufeff ") for cell in cells] == names:
+        if not cells or not "".join(cells).strip() or [cell.strip("\ufeff ") for cell in cells] == names:
             continue
-        # Also under a nameless last column, which a separator at the end of each line makes.
+        # A separator at the end of each line makes a nameless last column. Text in that column is a surplus cell too.
         spilt = any(cell.strip() for cell in cells[named:])
         fault = f"it has more cells than the header; quote text that holds {header.separator!r}" if spilt else None
         fields = {name: parsed(cell) for name, cell in zip(names, cells, strict=False) if name}
@@ -56,10 +62,15 @@ def csv_records(file: DataFile, known_names: Collection[str]) -> Iterator[Record
 
 
 def _find_header(lines: list[str], known_names: Collection[str], suffix: str) -> _Header | None:
-    """The first line with the most known names. Failing any, the first with the most cells, for the message."""
+    """Returns the first line with the most known column names.
+
+    If no line has any, returns the first line with the most cells, so that the error can list the file's columns.
+    """
     usual = "\t" if suffix == ".tsv" else ","
     candidates = []
     for index, line in enumerate(lines):
+        if len(line) > MAX_HEADER_CHARACTERS:
+            continue
         for separator in dict.fromkeys(usual + _SEPARATORS):
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator), [])
@@ -67,7 +78,7 @@ def _find_header(lines: list[str], known_names: Collection[str], suffix: str) ->
                     candidates.append(_Header(index, separator if len(cells) > 1 else _NO_SEPARATOR, cells))
 
     def known(header: _Header) -> int:
-        return len({cell.strip(' "').lower() for cell in header.cells} & set(known_names))
+        return len({cell.strip(' "').lower() for cell in set(header.cells)} & set(known_names))
 
     best = None
     for header in candidates:
@@ -80,21 +91,21 @@ def _find_header(lines: list[str], known_names: Collection[str], suffix: str) ->
 
 
 def _is_in_a_cell(index: int, header: _Header, lines: list[str]) -> bool:
-    """Whether that line goes on with a quoted cell of the table that `header` would open."""
-    reader = csv.reader(lines[header.index :], delimiter=header.separator, skipinitialspace=header.is_spaced)
+    """Returns whether line `index` continues a quoted, multi-line cell of the table that starts at `header`."""
+    reader = csv.reader(lines[header.index : index + 1], delimiter=header.separator, skipinitialspace=header.is_spaced)
     with suppress(csv.Error):
         return index not in [header.index, *(header.index + reader.line_num for _ in reader)]
     return False
 
 
 def _rows(file: DataFile, lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line on which it starts."""
+    """Yields each row's cells, with the number of the line on which the row starts."""
     start, size = header.index + 1, 0
 
     def measured() -> Iterator[str]:
         nonlocal size
         for line in lines:
-            if (size := size + len(line)) > MAX_ROW_BYTES:
+            if (size := size + (len(line) if line.isascii() else byte_length(line))) > MAX_ROW_BYTES:
                 raise too_long(f"{file.label}, line {start}")
             yield line
 

@@ -1,4 +1,4 @@
-"""When dropped rows are too many to go on, and what is said then."""
+"""The errors that stop a job when too many of its rows are dropped."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,20 +12,22 @@ REASONS_SHOWN = 4
 
 
 def refuse_many_faults(index: RowIndex, settings: Data, listing: str) -> None:
+    """Raises if more than maxDroppedFraction of the rows are faulty. `listing` is the path of dropped.jsonl."""
     if (faulty := index.count_dropped(faulty_only=True)) > settings.max_dropped_fraction * index.rows_read:
         raise InvalidData(
             f"{faulty:,} of {index.rows_read:,} rows cannot be used, which is more than spec.data.maxDroppedFraction "
             f"({settings.max_dropped_fraction:g}), such as {_place(next(index.dropped(faulty_only=True)))}: "
-            f"{_why(index.reasons(faulty_only=True))}. Mend or remove them; {listing} lists each."
+            f"{_why(index.reasons(faulty_only=True))}. Fix or remove them; {listing} lists each one."
         )
 
 
 def all_dropped(index: RowIndex, use: Use) -> InvalidData:
+    """Returns the error for a use, such as reward, that has no training row left."""
     first = next(entry for entry in index.dropped() if entry["use"] == use)
     reasons = Counter(entry["reason"] for entry in index.dropped() if entry["use"] == use)
     return InvalidData(
         f"Every row for {use} was dropped, such as {_place(first)}: {_why(dict(reasons.most_common()))}. "
-        "Mend the rows, or raise that limit in spec.data."
+        "Fix the rows, or raise that limit in spec.data."
     )
 
 

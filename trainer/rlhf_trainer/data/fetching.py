@@ -1,4 +1,4 @@
-"""Copies a source's files, from a disk, a bucket or the hub, into a folder of the run's."""
+"""Copies a data source's files from a local disk, a bucket or the Hugging Face hub into the run folder."""
 
 import json
 import re
@@ -22,9 +22,13 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing
 
 
 def stored_files(folder: Path, reference: str) -> dict[str, Path]:
-    """By the user's name for each."""
+    """Returns the path of each stored copy, by the name of the original file.
+
+    A stored source has one of two forms: files.json, which lists the names of 0.data, 1.data and so on, or a single
+    rows.jsonl.
+    """
     if not (folder / LISTING).exists():
-        return {reference: folder / "rows.jsonl"}  # pinned when a source was always one file
+        return {reference: folder / "rows.jsonl"}
     return {name: folder / f"{place}.data" for place, name in enumerate(json.loads((folder / LISTING).read_bytes()))}
 
 
@@ -66,7 +70,7 @@ def fetch_remote(label: str, reference: str, folder: Path) -> None:
 
 
 def remote_failure(error: Exception, what: str, lasting: type[PhaseError]) -> PhaseError:
-    """What a new try may mend is Unreachable, and the rest is `lasting`."""
+    """Returns a `lasting` error for a wrong path or credentials, and otherwise Unreachable, which is retried."""
     cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300].rstrip('.')}"
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
     refused = isinstance(error, FileNotFoundError | PermissionError | ValueError) or status in (400, 401, 403, 404)
@@ -88,7 +92,9 @@ def _store(
     label: str, reference: str, is_folder: bool, copiers: Mapping[str, Callable[[str], object]], folder: Path
 ) -> None:
     if len(copiers) > MAX_FILES:
-        raise InvalidData(f"{label} has {len(copiers):,} files, and a source may have {MAX_FILES:,}. Join some.")
+        raise InvalidData(
+            f"{label} has {len(copiers):,} files, and a source may have {MAX_FILES:,}. Merge some of them."
+        )
     if is_folder:
         _refuse_mixed_splits(label, reference, list(copiers))
     for place, copy in enumerate(copiers.values()):
@@ -97,7 +103,7 @@ def _store(
 
 
 def _refuse_mixed_splits(label: str, reference: str, names: list[str]) -> None:
-    """Reading a whole data set would train on its test split."""
+    """Refuses a folder with a train split beside another split, because the job would train on the test rows too."""
     depth = len(Path(reference).parts)
     by_split = {}
     for name in reversed(names):

@@ -1,4 +1,4 @@
-"""Every row, in a temporary database that sorts them by prompt, so that memory does not grow with the data."""
+"""Keeps all rows in a temporary SQLite database, sorted by prompt, so that memory does not grow with the data."""
 
 import hashlib
 import pickle
@@ -21,7 +21,7 @@ _PROMPTS = "SELECT DISTINCT prompt FROM rows WHERE source = ?1 AND (prompt IN he
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of `count` of a source's prompts, from the `start`th on."""
+    """A range of a source's distinct prompts, with all of their rows: `count` prompts, starting at index `start`."""
 
     source: int
     held_out: bool
@@ -30,14 +30,14 @@ class Selection:
 
 
 class RowIndex:
-    """Prompts are in an order that depends on the seed and their text, not on where they stand in the file."""
+    """Orders prompts by a hash of the seed and the prompt's text, so their order in the file makes no difference."""
 
     def __init__(self, sources: Iterable[Iterable[Row]], seed: int, with_transcripts: bool = False) -> None:
-        """`with_transcripts`: a prompt that is a transcript's text counts as the conversation that it spells out."""
+        """With `with_transcripts`, the text prompt "Human: Hi" is grouped with conversations that start with "Hi"."""
         self._seed, self._with_transcripts = seed, with_transcripts
-        self._database = sqlite3.connect("")  # a file in the temporary folder, gone once it is closed
+        self._database = sqlite3.connect("")  # a file in the temporary folder, which SQLite deletes on closing
         self._database.executescript(_SCHEMA)
-        self.column_names: list[set[str]] = []  # of each source
+        self.column_names: list[set[str]] = []  # one set for each source
         self.rows_read = 0
         for rows in sources:
             self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", self._entries(rows))
@@ -47,12 +47,12 @@ class RowIndex:
         self._database.close()
 
     def hold_out(self, source: int, count: int) -> None:
-        """Holds out the source's first prompts, in every source that has them."""
+        """Holds out the source's first `count` prompts. They are held out in every other source that has them too."""
         first = "SELECT DISTINCT prompt FROM rows WHERE source = ? ORDER BY prompt LIMIT ?"
         self._database.execute(f"INSERT OR IGNORE INTO held_out {first}", (source, count))
 
     def count_prompts(self, source: int) -> int:
-        """Those that are not held out."""
+        """Returns the number of distinct prompts in the source that are not held out."""
         return self._count(_PROMPTS, source, False)
 
     def count_distinct(self, source: int, what: Literal["prompt", "content"]) -> int:
@@ -64,7 +64,7 @@ class RowIndex:
         )
 
     def count_shared_prompts(self) -> int:
-        """Those that are trained on from several sources."""
+        """Returns the number of training prompts that occur in more than one source."""
         query = "SELECT 1 FROM rows WHERE prompt NOT IN held_out GROUP BY prompt HAVING min(source) < max(source)"
         return self._count(query) if len(self.column_names) > 1 else 0
 
@@ -88,7 +88,10 @@ class RowIndex:
         return self._count("SELECT DISTINCT file, line FROM dropped WHERE faulty >= ?", faulty_only)
 
     def reasons(self, faulty_only: bool = False) -> dict[str, int]:
-        """Commonest first. A row that several phases drop counts once, under the first reason given for it."""
+        """Returns the number of dropped rows for each reason, the most common first.
+
+        A row that several phases drop counts once, under the first reason that was given for it.
+        """
         firsts = "SELECT reason, min(rowid) FROM dropped WHERE faulty >= ? GROUP BY file, line"
         query = f"SELECT reason, count(*) FROM ({firsts}) GROUP BY reason ORDER BY count(*) DESC, reason"
         return dict(self._database.execute(query, (faulty_only,)))
@@ -105,7 +108,7 @@ class RowIndex:
                 self.drop(row, "all", row.fault)
                 continue
             self.column_names[source].update(row.columns)
-            # Rows without a prompt have nothing in common, and must not all land on one side.
+            # Rows with an empty prompt are grouped by their answers. Otherwise all would land in the same split.
             prompt = opening(row.prompt)
             if self._with_transcripts and is_transcript(prompt):
                 prompt = transcript_turns(prompt)[0][1]

@@ -1,4 +1,4 @@
-"""Which columns play which part, and from them each row's prompt and answers."""
+"""Recognises a file's layout (which column is the prompt, which the answers), and reads each row in that layout."""
 
 import json
 import os
@@ -29,7 +29,7 @@ _USUAL_NAMES = {
     "text": ("text",),
     "messages": ("messages", "conversations", "conversation"),
 }
-# Alpaca's. They count only where there is no prompt.
+# Alpaca's column names. They are read only if the row has no prompt column.
 _INSTRUCTION_NAMES = {
     "instruction": ("instruction",),
     "input": ("input", "context"),
@@ -38,14 +38,14 @@ _INSTRUCTION_NAMES = {
     "history": ("history",),
 }
 
-Found = dict[str, str]  # by role, the column that plays it
+Found = dict[str, str]  # the column for each role, such as {"prompt": "Question"}
 
 
 @dataclass(frozen=True)
 class Layout:
     description: str
-    roles: tuple[str, ...]  # the prompt's first, then the answers'
-    feeds: tuple[Use, ...]
+    roles: tuple[str, ...]  # the columns that it needs: the prompt's role first, then the answers'
+    feeds: tuple[Use, ...]  # the uses that can train on it
 
     @property
     def answers(self) -> int:
@@ -66,7 +66,7 @@ OPEN_CONVERSATIONS = Layout("conversations without answers", ("messages",), ("pp
 INSTRUCTIONS_ALONE = Layout("instructions alone", ("instruction",), ("ppo",))
 TEXT = Layout("plain text", ("text",), ("pretrain",))
 
-# By the role of the prompt: with no answer, one, and two.
+# For each kind of prompt column: the layouts with no answer, one answer, and two answers.
 _LAYOUTS = {
     "prompt": (PROMPTS, RESPONSES, PAIRS),
     "messages": (OPEN_CONVERSATIONS, CONVERSATION_RESPONSES, CONVERSATION_PAIRS),
@@ -80,7 +80,7 @@ def known_names(columns: Columns) -> set[str]:
 
 
 def find_columns(names: Collection[str], columns: Columns, where: str) -> Found:
-    """Letter case and outer spaces do not count."""
+    """Returns the column for each role. Letter case and spaces around a name are ignored."""
     named, found = columns.model_dump(exclude_none=True), {}
     for role, usual in _USUAL_NAMES.items():
         if role in named:
@@ -105,7 +105,7 @@ def find_columns(names: Collection[str], columns: Columns, where: str) -> Found:
 
 
 def recognise(record: Record, columns: Columns, where: str, purpose: Use | None) -> Layout:
-    """Where a row could be read in two ways, `columns` decides, and then the source's `purpose`."""
+    """Returns the record's layout. If two layouts fit, the source's `columns` decides, and after that its `purpose`."""
     fields = record.fields
     found = find_columns(fields, columns, where)
     for role, name in columns.model_dump(exclude_none=True).items():
@@ -160,7 +160,10 @@ def _fix(role: str, spare: list[str], fields: dict[str, Any]) -> str:
 
 
 def _holds_its_prompt(record: Record, found: Found, has_other_columns: bool) -> bool:
-    """Plain texts must open alike, and have no column beside them that might be the prompt."""
+    """Returns whether chosen and rejected include the prompt, as in hh-rlhf.
+
+    Conversations always do. Plain texts do if they start with the same words and no other column could be the prompt.
+    """
     chosen, rejected = (record.fields.get(found.get(role, "")) for role in ("chosen", "rejected"))
     if _is_dialogue(chosen):
         return True
@@ -173,7 +176,7 @@ def _holds_its_prompt(record: Record, found: Found, has_other_columns: bool) -> 
 
 
 def _shared_opening(chosen: str, rejected: str) -> str:
-    """Up to the last space that both share, so that no word is cut in two."""
+    """Returns the common prefix of both texts, up to its last space or line break so that no word is cut in two."""
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are not paths
     return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
 
@@ -199,7 +202,7 @@ def _has_answer(value: Any) -> bool:
 
 
 def read_row(record: Record, layout: Layout, found: Found) -> tuple[Prompt, tuple[str, ...], bool]:
-    """The prompt, the answers, and whether one speaker had two turns in a row."""
+    """Returns the prompt, the answers, and whether consecutive turns by one speaker were joined."""
 
     def value(role: str) -> Any:
         given = record.fields.get(found.get(role, ""))
@@ -207,9 +210,9 @@ def read_row(record: Record, layout: Layout, found: Found) -> tuple[Prompt, tupl
             raise Unusable(f"it has no {role}")
         if isinstance(given, bool):
             raise Unusable(f"its {role} is not text")
-        if isinstance(given, int | float):  # as written: 1.50 is not 1.5
+        if isinstance(given, int | float):  # keep a number as it was written, so that 1.50 does not become 1.5
             return json.loads(record.json, parse_int=str, parse_float=str)[found[role]] if record.json else str(given)
-        # These hold no plain text, so JSON in a string is meant as JSON.
+        # These columns are expected to hold messages, so a string of JSON in them is parsed.
         return parsed(given) if role == "messages" or layout is IMPLICIT_PAIRS else given
 
     lead, *sides = map(value, layout.roles)
@@ -229,7 +232,7 @@ def read_row(record: Record, layout: Layout, found: Found) -> tuple[Prompt, tupl
     if isinstance(system := value("system"), str) and system.strip() and before[:1] != [("system", system)]:
         before = [("system", system), *before]
     endings = [_turns(side, "assistant") for side in sides]
-    # A side may repeat the whole conversation.
+    # chosen and rejected may each repeat the whole conversation, or hold only the answer.
     wholes = [ending if any(role == "user" for role, _ in ending) else before + ending for ending in endings]
     return _from_dialogues(wholes or [before], layout.answers, is_transcript(lead))
 
@@ -272,7 +275,7 @@ def _from_dialogues(sides: list[list[Turn]], answers: int, transcript: bool) -> 
         raise Unusable("chosen is empty")
     turns, *others = map(merged, sides)
     spoke_twice = len(turns) < len(sides[0])
-    # What follows the last answer teaches nothing, and a prompt alone must end with the user.
+    # Turns after the last answer are not trained on, and a prompt without an answer must end with a user turn.
     while turns and turns[-1][0] != ("assistant" if answers else "user"):
         turns.pop()
     replies = tuple(side[-1][1] for side in (turns, *others)) if answers and turns else ()

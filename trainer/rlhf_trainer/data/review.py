@@ -1,21 +1,22 @@
-"""What prepare has to say of each source, and what a user should look at before training on them."""
+"""Summarises each data source for findings.json, and words the warnings that a user should read before training."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rlhf_api.findings import SourceFindings, UseFindings
 from rlhf_api.redaction import without_credentials
 from rlhf_api.spec import Spec
+from rlhf_api.stamps import file_sha256
 from rlhf_trainer.data.index import RowIndex
 from rlhf_trainer.data.sources import SourceRows
 from rlhf_trainer.data.split import uses_of
-from rlhf_trainer.data.tally import SourceTally
+from rlhf_trainer.data.tally import EMPTY_PROMPT, SourceTally
 
 MUCH_CUT = 0.25
 MANY_DROPPED = 0.1
 LOPSIDED = 0.7
 FEW_HELD_OUT = 30
+MOSTLY_EMPTY = 0.5
 
 
 def source_findings(
@@ -28,7 +29,7 @@ def source_findings(
     return SourceFindings(
         path=without_credentials(declared.path),
         layout=source.layout.description,
-        sha256={name: _sha256(file) for name, file in files.items()},
+        sha256={name: file_sha256(file) for name, file in files.items()},
         rows=tally.rows,
         prompts=index.count_distinct(number, "prompt"),
         feeds=["eval"] if declared.use == ["eval"] else list(map(str, uses_of(spec, declared, source))),
@@ -45,11 +46,11 @@ def source_warnings(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) 
             for column in sorted(column for column in matched if column.strip().lower() not in names):
                 yield f"{source.label} has no {column} column, so the match reward does not apply to its rows."
         if source.layout.roles[0] == "prompt" and (unread := names & {"system", "history"}):
-            yield f"{source.label} has a {min(unread)} column, which is not read beside a prompt. Give it as messages."
+            yield f"{source.label} has a {min(unread)} column, which is ignored beside a prompt. Put it in messages."
         if source.layout.answers == 1 and "label" in names:
             yield f"{source.label} has a label column, which is not read: SFT imitates every response."
     if len(spec.trained) > 1 and not spec.data.share_rows and (shared := index.count_shared_prompts()):
-        yield f"{shared:,} prompts are in several sources. Each source is cut apart, so two phases may share them."
+        yield f"{shared:,} prompts are in several sources. Each is split separately, so two phases may share them."
 
 
 def find_warnings(
@@ -60,6 +61,13 @@ def find_warnings(
     for source in sources:
         if not source.prompts:
             yield f"Every row of {source.path} is dropped."
+        if (
+            empty := source.traits.get(EMPTY_PROMPT, 0)
+        ) > MOSTLY_EMPTY * source.rows and "pretrain" not in source.feeds:
+            yield (
+                f"{empty:,} of the {source.rows:,} rows of {source.path} have an empty prompt. If the prompts are in "
+                "another column, add `columns: {prompt: NAME}` to this source."
+            )
         if not source.feeds:
             yield f"{source.path} is not used: it feeds none of spec.phases."
         if source.longer_wins is not None and (lean := max(source.longer_wins, 1 - source.longer_wins)) > LOPSIDED:
@@ -74,8 +82,3 @@ def find_warnings(
         yield f"Only {held_out} rows are held out, so the figures on them are rough. Raise data.evalFraction."
     if joins_turns_plainly:
         yield "The model has no chat template, so turns are joined with nothing to mark them. Set data.chatTemplate."
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

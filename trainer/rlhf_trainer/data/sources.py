@@ -1,4 +1,4 @@
-"""A source's rows: its files in turn, in the layout that their first records have."""
+"""Streams a data source's rows, file by file. Each file is read in the layout of its first records."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,8 @@ from rlhf_api.data import Columns, Use
 from rlhf_api.outcomes import InvalidData
 from rlhf_trainer.data.conversation import Prompt, shown
 from rlhf_trainer.data.formats import read_records
+
+# The `X as X` imports are released names of this module. Import them from the modules that define them.
 from rlhf_trainer.data.layouts import PAIRS as PAIRS
 from rlhf_trainer.data.layouts import PROMPTS as PROMPTS
 from rlhf_trainer.data.layouts import RESPONSES as RESPONSES
@@ -20,7 +22,7 @@ from rlhf_trainer.data.layouts import find_columns, known_names, read_row, recog
 from rlhf_trainer.data.records import MAX_ROW_BYTES as MAX_ROW_BYTES
 from rlhf_trainer.data.records import DataFile, Record, Unusable, is_unicode
 
-# So many records decide a file's layout, so that a faulty first one does not.
+# The most common layout among this many records is the file's layout, so that a faulty first record cannot decide it.
 DECIDING_RECORDS = 16
 
 
@@ -28,30 +30,31 @@ DECIDING_RECORDS = 16
 class Row:
     file: str
     line: int
-    prompt: Prompt  # for plain text, the text
+    prompt: Prompt  # for pretraining text, the whole text
     answers: tuple[str, ...]  # none, a response, or chosen and rejected
-    columns: dict[str, Any]  # all but the prompt, for reward functions
-    unit: str = "line"  # or row: what `line` counts
-    spoke_twice: bool = False
-    fault: str | None = None  # why nothing could be read from it
+    columns: dict[str, Any]  # every column except the prompt; reward functions receive them
+    unit: str = "line"  # "line" or "row": what `line` counts
+    spoke_twice: bool = False  # consecutive turns by one speaker were joined
+    fault: str | None = None  # why the row could not be read, if it could not
 
 
 @dataclass(frozen=True)
 class SourceRows:
-    label: str  # how messages name the source
+    label: str  # how error messages refer to the source
     layout: Layout
     column_names: list[str]
-    rows: Iterator[Row]  # read as they are asked for
+    rows: Iterator[Row]  # read lazily
 
 
 def read_source(file: Path, field: str, shown_path: str, columns: Columns) -> SourceRows:
-    """`file` is our copy of what the user knows as `shown_path`."""
+    """Reads a source of one file. `file` is the stored copy, and `shown_path` is the path that the user wrote."""
     return read_files({shown_path: file}, field, shown_path, columns)
 
 
 def read_files(
     files: Mapping[str, Path], field: str, shown_path: str, columns: Columns, purpose: Use | None = "sft"
 ) -> SourceRows:
+    """Reads the files in order. `files` maps each original name to its stored copy. All must feed the same uses."""
     label = f"spec.{field} ({shown_path})"
     opened = (_open(DataFile(path, name, f"spec.{field} ({name})"), columns, purpose) for name, path in files.items())
     sources = filter(None, opened)

@@ -1,4 +1,4 @@
-"""Who gets which rows. Rows that share a prompt always stay together, so nothing leaks."""
+"""Divides the rows among the phases and the held-out set. Rows with the same prompt stay together, so none leaks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,9 +18,10 @@ class Split:
 
 
 def split_rows(spec: Spec, sources: Sequence[SourceRows], index: RowIndex) -> dict[Use, Split]:
-    """A split for each listed phase, and for the pretraining mix if PPO has one.
+    """Returns a split for each training phase, and one for the pretraining mix if PPO has one.
 
-    evaluate answers PPO's held-out prompts. Without PPO, or with judges of its own, it gets a split called eval.
+    The evaluate phase normally uses PPO's held-out prompts. If the job has no PPO, or evaluate has rewards of its own,
+    there is also a split called eval.
     """
     splits: dict[Use, Split] = {use: Split() for use in _wanted(spec)}
     declared = spec.data.sources
@@ -57,13 +58,17 @@ def _wanted(spec: Spec) -> list[Use]:
 
 
 def purpose_of(spec: Spec, source: Source) -> Use | None:
-    """What a source is plainly for. One with both a prompt and messages gives PPO its prompts, unless that is SFT."""
+    """Returns "sft" or "pretrain" if the spec makes clear that the source is meant for that, and otherwise None.
+
+    This decides how to read rows that have both `prompt` and `messages`: SFT reads the messages, and PPO the prompt.
+    """
     if source.use:
         return "pretrain" if source.use == ["pretrain"] else "sft" if "sft" in source.use else None
     return "sft" if "sft" in spec.phases and ("ppo" not in spec.phases or len(spec.data.sources) == 1) else None
 
 
 def uses_of(spec: Spec, source: Source, rows: SourceRows) -> list[Use]:
+    """Returns the job's uses that take rows from this source. Raises if `use` does not fit its layout."""
     feeds = rows.layout.feeds
     for use in source.use or ():
         if use not in feeds and (use != "eval" or "pretrain" in feeds):
@@ -88,6 +93,7 @@ def _held_out_count(spec: Spec, takers: list[Use], prompts: int) -> int:
 
 
 def _cut(spec: Spec, takers: list[Use], prompts: int) -> list[tuple[int, int]]:
+    """Returns the (start, end) range of prompts for each phase in `takers`, in the ratio of phaseShares."""
     if spec.data.share_rows or len(takers) <= 1:
         return [(0, prompts)] * len(takers)
     shares = list(accumulate(getattr(spec.data.phase_shares, taker) for taker in takers))

@@ -1,53 +1,62 @@
-"""The run folder's own copy of every input, named by its digest and pinned for each revision.
+"""The run folder's own copy of every input, in a folder named by the digest of its contents.
 
-Later phases read only these copies. So they need no network, and an unrelated edit never picks up a hub branch
-that has moved or a file that has changed.
+A pin is a small file that records which copy an input had under the current spec.revision. Later phases read only
+these copies. So they need no network, and an unrelated edit to the spec never picks up a hub branch that has moved or
+a file that has changed.
 """
 
 import hashlib
 import json
+import logging
 import shutil
-import uuid
 from collections.abc import Callable
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from rlhf_api.data_files import local_files
-from rlhf_api.outcomes import InvalidSpec, PhaseError, Unreachable
+from rlhf_api.outcomes import InvalidData, InvalidSpec, PhaseError, Unreachable
 from rlhf_api.pipeline import Input
 from rlhf_api.runs import PhaseRequest, write_atomically
-from rlhf_trainer.data.fetching import fetch_local, fetch_remote
+from rlhf_api.stamps import (
+    DIGEST_LENGTH,
+    STORED_FUNCTION,
+    file_sha256,
+    owns_its_stamp,
+    stamp_data,
+    stamp_input,
+    stored_digest,
+)
+from rlhf_trainer.data.fetching import fetch_local, fetch_remote, stored_files
+from rlhf_trainer.data.staging import remove_abandoned, staging_in
 
-DIGEST_LENGTH = 16
-STORED_NAMES = {"function": "reward.py"}
+logger = logging.getLogger(__name__)
+
+STORED_NAMES = {"function": STORED_FUNCTION}
 MODEL_FILES = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken"]
 MODEL_CODE = "*.py"
-# Sub-folders hold exports for other runtimes, and `consolidated` the same weights a second time.
+# Sub-folders hold exports for other runtimes, and `consolidated*` is a second copy of the same weights.
 NOT_MODEL_FILES = ["*/*", "consolidated*"]
+_LOG_SUFFIXES = (".log", ".out", ".err")
 
 
 class InputStore:
     def __init__(self, request: PhaseRequest) -> None:
         self._request, self._root = request, request.run.inputs
         self._new_pins: dict[Path, str] = {}
+        self._hashes: dict[Path, dict[str, str]] = {}  # of the files in each stored folder that is known to be intact
+        remove_abandoned(self._root)
         self._model_files = [*MODEL_FILES, MODEL_CODE] if request.spec.trust_remote_code else MODEL_FILES
 
     def add(self, fill: Callable[[Path], object]) -> Path:
-        """Stores what `fill` writes. The name of the folder returned is its digest."""
-        (staging := self._root / f".staging-{uuid.uuid4().hex}").mkdir(parents=True)
-        try:
-            fill(staging)
-            folder = self._root / _digest(staging)
-            if not folder.exists():
-                staging.rename(folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-        return folder
+        """Stores the files that `fill` writes into the folder it is given. Returns a folder named by their digest."""
+        return self._add(fill, lambda _folder, _hashes: None)
 
     def fetch(self, item: Input) -> Path:
+        """Returns the folder with the input's pinned copy. Copies the input first if there is no sound copy."""
         spec = self._request.spec
         identity = [item.kind, item.reference, spec.revision, self._request.stamps.get(item.reference)]
         if item.is_model and spec.trust_remote_code:
@@ -56,20 +65,65 @@ class InputStore:
             # Kustomize gives a ConfigMap a new name with each change of its contents.
             identity += [source.config_map for source in spec.files]
         pin = self._root / "pins" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:DIGEST_LENGTH]
-        digest = pin.read_text() if pin.exists() else self._new_pins.get(pin)
-        if digest is None or not (self._root / digest).exists():
+        digest = self._new_pins.get(pin) or (pin.read_text(errors="replace") if pin.exists() else None)
+        if digest is None or not self._can_reuse(item, self._root / digest):
             copy = {"data": self._copy_data, "function": self._copy_file}.get(item.kind, self._copy_model)
-            digest = self._new_pins[pin] = self.add(lambda folder: copy(item, folder)).name
+            stored = self._add(partial(copy, item), partial(self._refuse_if_edited, item))
+            digest = self._new_pins[pin] = stored.name
         return self._root / digest
 
     def pin(self) -> None:
-        """Called once all inputs have proved usable, so that a broken file is read afresh when it is mended."""
+        """Writes the pins. Called only when all inputs have proved usable, so that a fixed file is read again."""
         for pin, digest in self._new_pins.items():
             pin.parent.mkdir(exist_ok=True)
             write_atomically(pin, digest)
 
+    def _add(self, fill: Callable[[Path], object], check: Callable[[Path, dict[str, str]], None]) -> Path:
+        with staging_in(self._root) as staging:
+            fill(staging.path)
+            check(staging.path, hashes := _hash_files(staging.path))
+            if not self._is_intact(folder := self._root / stored_digest(hashes)):
+                staging.publish(folder)
+        self._hashes[folder] = hashes
+        return folder
+
+    def _is_intact(self, folder: Path) -> bool:
+        """Returns whether the stored folder exists, and its contents still have the digest in its name."""
+        if folder not in self._hashes and (hashes := _hash_files(folder)) and stored_digest(hashes) == folder.name:
+            self._hashes[folder] = hashes
+        return folder in self._hashes
+
+    def _can_reuse(self, item: Input, folder: Path) -> bool:
+        if not self._is_intact(folder):
+            logger.warning(f"The stored copy of {item.reference} in {folder} is damaged or missing. Copying it again.")
+            return False
+        # A pin may name a copy that was never compared with its stamp. A model's stamp cannot be computed from a copy.
+        return item.is_model or self._matches_stamp(item, folder, self._hashes[folder])
+
+    def _refuse_if_edited(self, item: Input, folder: Path, hashes: dict[str, str]) -> None:
+        """Refuses a copy of another version than was stamped, which would be stored under the wrong cache key."""
+        if not self._matches_stamp(item, folder, hashes):
+            raise (InvalidData if item.kind == "data" else InvalidSpec)(
+                f"spec.{item.field} ({item.reference}) changed while prepare was starting, so it was not stored. "
+                "Wait until nothing is writing to it, and run the same command again."
+            )
+
+    def _matches_stamp(self, item: Input, folder: Path, hashes: dict[str, str]) -> bool:
+        """`folder` holds a copy of the input, and `hashes` has the SHA-256 of each file in it."""
+        request = self._request
+        # A job on a cluster has no stamps.
+        if not request.stamps or "://" in item.reference or not owns_its_stamp(item, request.spec):
+            return True
+        stamp = request.stamps.get(item.reference)
+        if item.is_model:
+            return stamp == stamp_input(item, request.base_folder) or _log_was_written_last(self._local_path(item))
+        if item.kind == "function":
+            return stamp == hashes[STORED_FUNCTION]
+        files = stored_files(folder, item.reference)
+        return stamp == stamp_data(item.reference, {name: hashes[file.name] for name, file in files.items()})
+
     def _delivered(self, item: Input) -> Path | None:
-        """The path among spec.files that `item` names."""
+        """Returns the input's path among the mounted spec.files, or None if the input is not one of them."""
         if self._request.files_folder is None or item.is_model or Path(item.reference).is_absolute():
             return None
         found = local_files(self._request.files_folder, item.reference)
@@ -136,8 +190,8 @@ class InputStore:
 
 
 def _hub_failure(error: BaseException) -> tuple[type[PhaseError], str]:
-    """What a new try may mend is Unreachable, so that a busy hub does not fail a job for good."""
-    if isinstance(error, LocalEntryNotFoundError):  # the client's look in its cache, after the real failure
+    """Returns the error class and the cause. A passing failure is Unreachable, so that the phase is retried."""
+    if isinstance(error, LocalEntryNotFoundError):  # the client fell back on its cache; the cause is the real failure
         error = error.__cause__ or error
     if isinstance(error, HFValidationError):
         return InvalidSpec, "is not a hub id"
@@ -153,14 +207,22 @@ def _hub_failure(error: BaseException) -> tuple[type[PhaseError], str]:
 def _link(source: Path, target: Path) -> bool:
     try:
         target.hardlink_to(source)
-    except OSError:  # another file system
+    except OSError:  # the hub's cache is on another file system
         return False
     return True
 
 
-def _digest(folder: Path) -> str:
-    digests = {}
-    for path in sorted(folder.iterdir()):
-        with path.open("rb") as file:
-            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:DIGEST_LENGTH]
+def _hash_files(folder: Path) -> dict[str, str]:
+    # Importing a stored function file adds a __pycache__ folder beside it.
+    return {path.name: file_sha256(path) for path in sorted(folder.glob("*")) if path.is_file()}
+
+
+def _log_was_written_last(model: Path) -> bool:
+    """Returns whether the newest change in a model's folder is to a log, as with `rlhf run job.yaml &> model/run.log`.
+
+    Such a folder's stamp changes on every run and never comes back, so nothing can be found under a stale stamp.
+    """
+    files = [file for file in model.glob("*") if file.is_file()]
+    logs = [file.stat().st_mtime_ns for file in files if file.suffix in _LOG_SUFFIXES]
+    others = (file for file in files if file.suffix not in _LOG_SUFFIXES)
+    return bool(logs) and max(logs) >= max(model.lstat().st_ctime_ns, *(p.stat().st_ctime_ns for p in [model, *others]))

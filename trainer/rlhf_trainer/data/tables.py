@@ -1,4 +1,9 @@
-"""Prepared rows on disk: flat tokens plus lengths, mapped into memory rather than read."""
+"""Tokenised rows on disk. A table is three files, of which only the lengths are loaded into memory.
+
+- `NAME.tokens.npy`: the token ids of all rows, concatenated. It is memory-mapped.
+- `NAME.lengths.npy`: the length of each row's segments (the prompt, then each answer).
+- `NAME.jsonl`: a note for each row, with metadata such as the prompt's text and the columns for reward functions.
+"""
 
 import json
 from collections.abc import Iterable
@@ -9,11 +14,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from rlhf_api.outcomes import InvalidData
+
 _TYPE = "<i4"
+_SCAN_BYTES = 2**20
 
 
 def write_table(folder: Path, name: str, rows: Iterable[tuple[list[list[int]], dict[str, Any] | None]]) -> int:
-    """Each row is as many segments as the others, and a note of what else a phase needs of it. Returns their count."""
+    """Writes rows of (segments, note), and returns how many. Every row must have the same number of segments."""
     count, total, width = 0, 0, 1
     with (
         (folder / f"{name}.tokens.npy").open("wb") as tokens,
@@ -35,17 +43,22 @@ def write_table(folder: Path, name: str, rows: Iterable[tuple[list[list[int]], d
 
 
 def _write_header(file: IO[bytes], shape: tuple[int, ...]) -> None:
-    """numpy leaves room in it for the first dimension to grow."""
+    """Writes or overwrites the header. numpy pads it, so a larger first dimension fits in the same space."""
     file.seek(0)
     np.lib.format.write_array_header_1_0(file, {"descr": _TYPE, "fortran_order": False, "shape": shape})
 
 
 class Table:
     def __init__(self, folder: Path, name: str) -> None:
-        self._tokens = np.load(folder / f"{name}.tokens.npy", mmap_mode="r")
-        self._lengths = np.load(folder / f"{name}.lengths.npy")
-        self._starts = np.concatenate([[0], self._lengths.sum(axis=1).cumsum()])
         self._notes_file = folder / f"{name}.jsonl"
+        try:
+            self._tokens = np.load(folder / f"{name}.tokens.npy", mmap_mode="r")
+            self._lengths = np.load(folder / f"{name}.lengths.npy")
+        except (FileNotFoundError, ValueError, EOFError):
+            raise self._damaged() from None
+        self._starts = np.concatenate([[0], self._lengths.sum(axis=1).cumsum()])
+        if self._starts[-1] != len(self._tokens):
+            raise self._damaged()
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -55,11 +68,17 @@ class Table:
         return [self._tokens[start:end].tolist() for start, end in pairwise(bounds)]
 
     def note(self, row: int) -> dict[str, Any]:
-        note: dict[str, Any] = json.loads(self._note_lines[row])
+        """Reads one row's metadata from disk. Notes hold uncut prompts, so they can be far larger than the tokens."""
+        with self._notes_file.open("rb") as file:
+            file.seek(self._note_starts[row])
+            try:
+                note: dict[str, Any] = json.loads(file.readline())
+            except ValueError:
+                raise self._damaged() from None
         return note
 
     def distinct_prompts(self, limit: int) -> list[int]:
-        """The first row of each of the first `limit` prompts."""
+        """Returns the index of the first row of each distinct prompt, for at most `limit` prompts."""
         rows: dict[str, int] = {}
         for row in range(len(self)):
             if len(rows) < limit:
@@ -67,5 +86,19 @@ class Table:
         return list(rows.values())
 
     @cached_property
-    def _note_lines(self) -> list[bytes]:
-        return self._notes_file.read_bytes().splitlines()
+    def _note_starts(self) -> Any:
+        """The byte offset of each row's note, found by scanning the file once, a block at a time."""
+        starts, offset = [np.zeros(1, np.int64)], 0
+        with self._notes_file.open("rb") as file:
+            while block := file.read(_SCAN_BYTES):
+                starts.append(np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + offset + 1)
+                offset += len(block)
+        if len(found := np.concatenate(starts)[:-1]) != len(self):
+            raise self._damaged()
+        return found
+
+    def _damaged(self) -> InvalidData:
+        return InvalidData(
+            f"The tokenised data in {self._notes_file.parent} is damaged or missing. "
+            "Set spec.revision to a new value, and prepare will write it again."
+        )

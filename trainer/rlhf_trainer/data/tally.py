@@ -1,4 +1,4 @@
-"""Counts what passes through prepare, for its findings."""
+"""Collects the statistics in findings.json, such as row counts and length percentiles, as rows pass through prepare."""
 
 import sys
 from collections import Counter
@@ -12,8 +12,12 @@ from rlhf_trainer.data.conversation import Conversation, opening
 from rlhf_trainer.data.encode import Segments
 from rlhf_trainer.data.sources import Row
 
+EMPTY_PROMPT = "with an empty prompt"
+
 
 class LongerWins:
+    """Counts how often the chosen answer has more characters than the rejected one. A tie counts as half."""
+
     def __init__(self) -> None:
         self._pairs, self._wins = 0, 0.0
 
@@ -28,6 +32,8 @@ class LongerWins:
 
 
 class SourceTally:
+    """Counts one source's rows, and how many have each trait, such as "multi-turn"."""
+
     def __init__(self) -> None:
         self.rows, self.longer_wins = 0, LongerWins()
         self.traits: Counter[str] = Counter()
@@ -47,7 +53,7 @@ def _traits(row: Row) -> list[str]:
         "multi-turn": "assistant" in roles,
         "with a system message": "system" in roles,
         "with one speaker's turns joined": row.spoke_twice,
-        "with an empty prompt": not opening(row.prompt).strip(),
+        EMPTY_PROMPT: not opening(row.prompt).strip(),
         "with an empty answer": not all(answer.strip() for answer in row.answers),
         "with identical answers": len(set(row.answers)) < len(row.answers),
     }
@@ -74,13 +80,16 @@ class _LengthTally:
 
 
 class UseTally:
+    """Counts the samples of one use, such as sft, with their lengths before and after truncation."""
+
     def __init__(self, codec: ChatTokenizer, measures_lengths: bool) -> None:
         self._codec, self._measures_lengths = codec, measures_lengths
         self._prompts, self._responses, self._longer_wins = _LengthTally(), _LengthTally(), LongerWins()
         self._example: Segments = []
-        self.rows: Counter[str] = Counter()  # by table
+        self.rows: Counter[str] = Counter()  # by table: "train" or "eval"
 
-    def add(self, table: str, row: Row, segments: Segments) -> None:
+    def add(self, table: str, row: Row, segments: Segments, prompt_length: int | None = None) -> None:
+        """Counts one sample. Passing `prompt_length`, the length before any cut, saves tokenising the prompt again."""
         self.rows[table] += 1
         self._example = self._example or segments
         prompt, *responses = segments
@@ -89,7 +98,7 @@ class UseTally:
         if not self._measures_lengths:
             return
         codec = self._codec
-        self._prompts.add(len(codec.framed(row.prompt)), len(prompt))
+        self._prompts.add(prompt_length or len(codec.framed(row.prompt)), len(prompt))
         for answer, kept in zip(row.answers, responses, strict=False):
             whole = (
                 kept if codec.has_ended(kept) else codec.response(codec.lead(row.prompt) + answer, limit=sys.maxsize)

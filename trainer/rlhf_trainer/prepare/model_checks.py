@@ -1,4 +1,4 @@
-"""Prepare's checks of each model: that it loads, fits the data's lengths, and is computed rightly."""
+"""Checks that each model loads, has enough positions for the token limits, and is computed correctly by our code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from rlhf_api.outcomes import InvalidSpec, PhaseError
 from rlhf_api.pipeline import CRITIC_MODEL, POLICY_MODEL, REWARD_BASE_MODEL, Input
 from rlhf_api.spec import Spec, TrainingPhase
 from rlhf_trainer.data.chat_tokenizer import ChatTokenizer
+from rlhf_trainer.data.template_limits import limiting_template
 from rlhf_trainer.models.loading import UnusableModel, position_limit, read_config
 from rlhf_trainer.models.lora import linear_layers, matches
 from rlhf_trainer.prepare.probe import probe_policy, probe_scorer
@@ -19,15 +20,20 @@ from rlhf_trainer.prepare.shapes import measure_shape
 
 @dataclass(frozen=True)
 class FetchedModel:
-    label: str  # how messages name it
+    label: str  # how error messages refer to the model
     folder: Path
     config: Any
     codec: ChatTokenizer
 
 
+def template_name(spec: Spec, model_label: str) -> str:
+    """Returns what error messages call the chat template that the model is used with."""
+    return "spec.data.chatTemplate" if spec.data.chat_template else f"The chat template of {model_label}"
+
+
 def open_model(item: Input, folder: Path, spec: Spec) -> FetchedModel:
     label = f"spec.{item.field} ({item.reference})"
-    with blaming(label, folder):
+    with blaming(label, folder), limiting_template(template_name(spec, label)):
         config, codec = read_config(folder), ChatTokenizer(folder, spec.data)
         text_config = config.get_text_config()
         if getattr(config, "quantization_config", None):
@@ -47,7 +53,7 @@ def open_model(item: Input, folder: Path, spec: Spec) -> FetchedModel:
 
 
 def check_models(spec: Spec, models: dict[str, FetchedModel]) -> dict[str, ModelShape]:
-    """Returns the shapes of the policy, and of the reward model and the critic where there are such."""
+    """Returns the shapes of the policy, and of the reward model and the critic if the job has them."""
     policy = models[POLICY_MODEL]
     reward = models.get(REWARD_BASE_MODEL, policy)
     shapes = {"policy": _probe(spec, policy, probe_policy, ["sft", "dpo", "ppo"])}
@@ -61,7 +67,7 @@ def check_models(spec: Spec, models: dict[str, FetchedModel]) -> dict[str, Model
         critic = models.get(CRITIC_MODEL, policy)
         if not critic.codec.shares_vocabulary(policy.codec):
             raise InvalidSpec(
-                f"{critic.label} has another tokenizer than {policy.label}. A critic values each of the policy's "
+                f"{critic.label} has another tokenizer than {policy.label}. A critic scores each of the policy's "
                 "tokens, so choose one with the same tokenizer."
             )
         shapes["critic"] = _probe(spec, critic, probe_scorer, ["ppo"])
@@ -87,7 +93,7 @@ def _probe(
 
 @contextmanager
 def blaming(label: str, folder: Path, kind: str = "a causal language model") -> Iterator[None]:
-    """transformers raises errors of every kind for a model that it cannot load."""
+    """Turns any error from loading a model into an InvalidSpec that names the model. transformers raises many kinds."""
     try:
         yield
     except (PhaseError, MemoryError):

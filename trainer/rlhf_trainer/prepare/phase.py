@@ -1,4 +1,4 @@
-"""Fetches, checks and tokenises the inputs. Whatever can fail without a GPU fails here."""
+"""The prepare phase: fetches, checks and tokenises the inputs, so that mistakes are found before a GPU is requested."""
 
 import json
 import logging
@@ -16,18 +16,20 @@ from rlhf_api.pipeline import EVALUATION_DATA, POLICY_MODEL, REWARD_BASE_MODEL, 
 from rlhf_api.runs import PhaseRequest, write_atomically
 from rlhf_trainer.data.conversation import to_note
 from rlhf_trainer.data.drops import all_dropped, refuse_many_faults
-from rlhf_trainer.data.encode import PastLimit, Segments, Unusable, encode_row, examples_of
+from rlhf_trainer.data.encode import PastLimit, Segments, encode_samples, samples_of
 from rlhf_trainer.data.fetching import stored_files
 from rlhf_trainer.data.index import RowIndex, Selection
 from rlhf_trainer.data.layouts import IMPLICIT_PAIRS
+from rlhf_trainer.data.records import Unusable
 from rlhf_trainer.data.review import find_warnings, source_findings, source_warnings
 from rlhf_trainer.data.sources import Row, read_files
 from rlhf_trainer.data.split import Split, purpose_of, split_rows
 from rlhf_trainer.data.store import InputStore
 from rlhf_trainer.data.tables import write_table
 from rlhf_trainer.data.tally import SourceTally, UseTally
+from rlhf_trainer.data.template_limits import limiting_template
 from rlhf_trainer.engine.overrides import check_overrides
-from rlhf_trainer.prepare.model_checks import FetchedModel, check_models, open_model
+from rlhf_trainer.prepare.model_checks import FetchedModel, check_models, open_model, template_name
 from rlhf_trainer.prepare.probe import CPU
 from rlhf_trainer.prepare.reward_checks import check_classifiers, check_rewards
 from rlhf_trainer.rewards.functions import OWN_ARGUMENTS
@@ -43,7 +45,7 @@ def prepare(request: PhaseRequest) -> Report:
     check_tracking(spec)
     for phase in spec.phases:
         check_overrides(spec, phase)
-        if request.namespace is None and not request.inspecting:  # else the phases run on another machine
+        if request.namespace is None and not request.inspecting:  # otherwise the phases run on another machine
             check_device(request, phase)
 
     # Data first: a broken row should not wait for a model to download.
@@ -79,7 +81,8 @@ def _prepare_rows(
     warnings: list[str],
 ) -> Report:
     spec = request.spec
-    # For rewards. PPO's are those of the rows that it trains on, so that no judge's needs change its key.
+    # The data columns that reward functions receive. PPO gets only the columns of its training rows, so that adding a
+    # column for an evaluation judge does not change PPO's cache key.
     columns = {
         use: sorted(
             {name for part in split.train or split.held_out for name in index.column_names[part.source]}
@@ -136,7 +139,7 @@ def _prepare_rows(
 
 @dataclass(frozen=True)
 class _Tables:
-    """One use's rows to train on, and those held out."""
+    """Writes the two tables of one use, such as sft: the training rows and the held-out rows."""
 
     request: PhaseRequest
     index: RowIndex
@@ -152,7 +155,8 @@ class _Tables:
                 raise all_dropped(self.index, self.use)
             write_table(folder, "eval", self._encoded("eval", split.held_out, tally))
 
-        return store.add(fill), tally.findings()
+        with limiting_template(template_name(self.request.spec, self.model.label)):
+            return store.add(fill), tally.findings()
 
     def _encoded(
         self, table: str, selections: list[Selection], tally: UseTally
@@ -160,15 +164,16 @@ class _Tables:
         context = self.model.codec, self.request.spec.data, self.model.config.get_text_config().vocab_size
         for row in self.index.rows(selections):
             try:
-                examples = [(item, encode_row(self.use, item, *context)) for item in examples_of(self.use, row)]
+                encoded = encode_samples(self.use, row, *context)
             except Unusable as reason:
                 self.index.drop(row, self.use, str(reason), faulty=not isinstance(reason, PastLimit))
                 continue
-            for example, segments in examples:
-                tally.add(table, example, segments)
-                yield segments, self._note(table, example)
+            for sample, (segments, prompt_length) in zip(samples_of(self.use, row), encoded, strict=True):
+                tally.add(table, sample, segments, prompt_length)
+                yield segments, self._note(table, sample)
 
     def _note(self, table: str, row: Row) -> dict[str, Any] | None:
+        """Returns the metadata to store beside the row's tokens, for reward functions and for samples.jsonl."""
         if self.use in ("ppo", "eval"):
             return to_note(row.prompt) | {"columns": {name: row.columns.get(name) for name in self.columns}}
         return to_note(row.prompt) if self.use in ("sft", "dpo") and table == "eval" else None

@@ -1,4 +1,4 @@
-"""Checks, on the model at hand, that our fast paths compute what its plain forward pass does."""
+"""Checks on the user's own model that packed training and cached sampling agree with its plain forward pass."""
 
 import copy
 from pathlib import Path
@@ -12,7 +12,8 @@ from rlhf_trainer.models.loading import UnusableModel, can_pack, load_language_m
 from rlhf_trainer.models.networks import Policy
 from rlhf_trainer.rollout.engine import RolloutEngine
 
-# In nats. Rounding in float32 stays well below this, and a wrong mask or position goes well above.
+# The largest allowed difference in a log-probability. Rounding in float32 stays well below this, and a wrong attention
+# mask or position id goes well above.
 TOLERANCE = 0.02
 WINDOW = 4
 PROMPT_LENGTHS = (1, 5, 3)
@@ -22,7 +23,7 @@ CPU = torch.device("cpu")
 
 @torch.no_grad()
 def probe_policy(folder: Path, config: Any) -> Any:
-    """Returns the model, cut to its first layers where its family is known."""
+    """Compares log-probabilities, and returns the model. For a packed family, only the first layers are loaded."""
     model = load_language_model(folder, torch.float32, _shrunk(config))
     prompts = _prompts(model)
     draws = np.random.default_rng(0).random((len(prompts), NEW_TOKENS))
@@ -45,6 +46,7 @@ def probe_policy(folder: Path, config: Any) -> Any:
 
 @torch.no_grad()
 def probe_scorer(folder: Path, config: Any) -> Any:
+    """Compares the score of each token of a reward model or critic, and returns the model as `probe_policy` does."""
     scorer = load_scorer(folder, torch.float32, random_head=True, config=_shrunk(config))
     model = scorer.model
     exchanges = [Exchange(tokens[:1], tokens[1:]) for tokens in _prompts(model)[1:]]
@@ -52,7 +54,7 @@ def probe_scorer(folder: Path, config: Any) -> Any:
     if can_pack(config):
         model.config._attn_implementation = "eager"
     model.config.pad_token_id = None
-    # Each prefix on its own: a model that looks ahead scores it differently.
+    # Each prefix is scored on its own, which exposes a model that attends to later tokens.
     prefixes = [item.prompt + item.response[:end] for item in exchanges for end in range(1, item.size)]
     plain = torch.cat([model(input_ids=torch.tensor([prefix]), use_cache=False).logits[0] for prefix in prefixes])
     if not torch.allclose(ours, plain, atol=TOLERANCE, rtol=1e-3):
@@ -61,7 +63,10 @@ def probe_scorer(folder: Path, config: Any) -> Any:
 
 
 def _shrunk(config: Any) -> Any:
-    """Few enough layers to fit a pod without GPUs, but one of each kind; and a window that a short text overruns."""
+    """Returns a config that is small enough for a pod without GPUs, but keeps one layer of each type.
+
+    The sliding window is shrunk too, so that a short test prompt is longer than the window.
+    """
     config = copy.deepcopy(config)
     if not can_pack(config):
         return config
@@ -77,7 +82,7 @@ def _shrunk(config: Any) -> Any:
 
 def _prompts(model: Any) -> list[list[int]]:
     generator = np.random.default_rng(0)
-    # Low ids are real tokens in every vocabulary.
+    # Low token ids are real tokens in every vocabulary, whereas high ones may be padding.
     known = min(model.get_input_embeddings().num_embeddings, 1000)
     return [generator.integers(known, size=length).tolist() for length in PROMPT_LENGTHS]
 

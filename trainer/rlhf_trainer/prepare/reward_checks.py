@@ -1,4 +1,4 @@
-"""Prepare's checks of each reward, as far as they go without responses to score."""
+"""Checks each reward as far as is possible before there are responses to score."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ from rlhf_trainer.rewards.service import read_token
 
 
 def check_rewards(spec: Spec, folders: Mapping[str, Path], columns_by_section: Mapping[str, Sequence[str]]) -> None:
+    """Checks that each service has its token, each function accepts its keywords, and each match has its column."""
     for section, index, term in _terms(spec):
         field, columns = f"spec.{section}.rewards[{index}]", columns_by_section[section]
         read_token(term, field)
@@ -33,6 +34,7 @@ def check_rewards(spec: Spec, folders: Mapping[str, Path], columns_by_section: M
 
 
 def check_classifiers(spec: Spec, folders: Mapping[str, Path]) -> dict[str, ModelShape]:
+    """Checks each reward that is a pretrained classifier, and returns the classifiers' sizes by digest name."""
     shapes = {}
     for section, index, term in _terms(spec):
         if term.model:

@@ -1,4 +1,4 @@
-"""A model's sizes, for the estimate of memory. No whole model is loaded for them."""
+"""Measures the sizes of a model that the memory estimate needs, without loading the whole model's weights."""
 
 import copy
 from collections import Counter
@@ -17,7 +17,7 @@ PROBE_TOKENS = 8
 
 
 def measure_shape(probed: Any, config: Any) -> ModelShape:
-    """`probed` is the model as prepare has loaded it, perhaps cut to its first layers; `config` is of the whole."""
+    """Returns the whole model's sizes. `config` describes all of it, and `probed` may have only its first layers."""
     with torch.device("meta"):
         whole = type(probed)(copy.deepcopy(config))
     adaptable = Counter[str]()
@@ -29,7 +29,7 @@ def measure_shape(probed: Any, config: Any) -> ModelShape:
         width=whole.get_input_embeddings().embedding_dim,
         vocabulary=config.get_text_config().vocab_size,
         activations=_kept_for_backward(probed) // (PROBE_TOKENS * _layers(probed)),
-        # Other families sample one response at a time, and their configs size attention in ways of their own.
+        # Other families sample one response at a time, and their configs name the attention sizes differently.
         cached=cached_numbers(config) if can_pack(config) else 0,
         adaptable=adaptable,
     )
@@ -42,19 +42,19 @@ def classifier_shape(config: Any) -> ModelShape:
 
 
 def _layers(model: Any) -> int:
-    """Where a config has its own name for the depth, that is the length of the longest stack of modules."""
+    """Returns num_hidden_layers or, if the config has no such field, the length of the longest list of modules."""
     stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential))
     return getattr(model.config.get_text_config(), "num_hidden_layers", None) or max(map(len, stacks), default=1)
 
 
 @torch.enable_grad()
 def _kept_for_backward(model: Any) -> int:
-    """Counted as it happens, so it holds for any architecture."""
+    """Returns how many activation elements autograd saves. It runs a forward pass, so it works for any architecture."""
     weights, kept = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}, {}
 
     def note(tensor: torch.Tensor) -> None:
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            kept[storage.data_ptr()] = tensor  # held, so that no other takes its address
+            kept[storage.data_ptr()] = tensor  # kept alive, so that no other tensor reuses its address
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         model.base_model(input_ids=torch.arange(PROBE_TOKENS)[None] % 2, use_cache=False)

@@ -1,0 +1,84 @@
+"""Stamps: fingerprints of a job's local inputs, which are part of prepare's cache key.
+
+`rlhf run` stamps each input before prepare starts, and prepare copies the inputs some seconds later. Both use this
+module, so that prepare can confirm that each copy is the version that was stamped.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from rlhf_api.data_files import local_files
+from rlhf_api.pipeline import Input, inputs
+from rlhf_api.runs import PhaseRequest
+from rlhf_api.spec import Spec
+
+DIGEST_LENGTH = 16
+STORED_FUNCTION = "reward.py"
+
+
+def stamp_input(item: Input, base_folder: Path, runs_root: Path | None = None) -> str | None:
+    """Returns the input's stamp, or None for a hub id, a URL, or a bad path (which prepare reports)."""
+    path = base_folder / item.reference
+    try:
+        if item.is_model:
+            return _stamp_model(path)
+        if item.kind == "function":
+            return file_sha256(path)
+        files = local_files(base_folder, item.reference, runs_root)
+        return stamp_data(item.reference, {name: file_sha256(file) for name, file in files.items()}) if files else None
+    except (OSError, ValueError):
+        return None
+
+
+def stamp_data(reference: str, sha256_by_name: Mapping[str, str]) -> str:
+    """Returns a data source's stamp: the SHA-256 of a single file, or a hash over the files of a folder or glob."""
+    if list(sha256_by_name) == [reference]:
+        return sha256_by_name[reference]
+    return hashlib.sha256(ascii(list(sha256_by_name.items())).encode()).hexdigest()
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stored_digest(sha256_by_name: Mapping[str, str]) -> str:
+    """Returns the name of the folder, under the run folder's inputs/, that stores files with these hashes."""
+    return hashlib.sha256(json.dumps(sha256_by_name).encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def owns_its_stamp(item: Input, spec: Spec) -> bool:
+    """Stamps are listed by path, so a folder that is both a model and a data source has only the later one's stamp."""
+    return [other for other in inputs(spec) if other.reference == item.reference][-1].is_model == item.is_model
+
+
+def mismatched_inputs(request: PhaseRequest) -> list[Input]:
+    """Returns the data sources and function files that a finished prepare read in another version than was stamped.
+
+    Models are not covered: a model's stamp is made from modification times, which prepare's result does not record.
+    """
+    result, findings = request.prepared.read_result(), request.prepared.read_findings()
+    if result is None:
+        return []
+    sources = iter(findings.sources if findings else ())
+    mismatched = []
+    for item in inputs(request.spec):
+        source = next(sources, None) if item.kind == "data" else None
+        stamp = request.stamps.get(item.reference)
+        if stamp is None or not owns_its_stamp(item, request.spec):
+            continue
+        other_data = source is not None and stamp_data(item.reference, source.sha256) != stamp
+        other_code = item.kind == "function" and result.digests[item.field] != stored_digest({STORED_FUNCTION: stamp})
+        if other_data or other_code:
+            mismatched.append(item)
+    return mismatched
+
+
+def _stamp_model(path: Path) -> str:
+    # Weights are too large to hash on every run, and a stamp that changes needlessly only repeats prepare.
+    # Sub-folders are left out: a model's files are all at the top, and the run folder itself may lie below.
+    files = [(file.name, file.stat()) for file in sorted(path.iterdir()) if file.is_file()]
+    listing = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
