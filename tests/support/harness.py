@@ -134,16 +134,15 @@ def read_lines(path):
 def run_phase(request, heartbeat=None):
     from rlhf_trainer import worker
 
-    if "RANK" not in os.environ:
-        import torch
-
-        torch.set_num_threads(1)  # tiny models only lose by more
     with as_only_rank() if "RANK" not in os.environ else contextlib.nullcontext():
         return worker.run_phase(request, heartbeat=heartbeat)
 
 
 @contextlib.contextmanager
 def as_only_rank():
+    import torch
+
+    torch.set_num_threads(1)  # more threads only slow a tiny model down
     # Port 0: the only rank needs no port that others know, and a chosen one could be taken meanwhile.
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     before = dict(os.environ)

@@ -41,6 +41,8 @@ METHODS = {
     "grpo": {"advantage": "grpo", "samplesPerPrompt": 16, "kl": {"applyTo": "reward"}},
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def task(tmp_path):
@@ -68,8 +70,8 @@ def train_and_measure(task, phase, beta, settings):
         ("shared trunk", 0.6),
         ("rloo", 0.4),
         ("grpo", 0.4),
-        pytest.param("separate critic", 0.6, marks=pytest.mark.slow),
-        pytest.param("shared trunk", 0.4, marks=pytest.mark.slow),
+        ("separate critic", 0.6),
+        ("shared trunk", 0.4),
     ],
 )
 def test_ppo_reaches_the_known_optimum(task, method, beta):
@@ -86,7 +88,6 @@ def test_ppo_reaches_the_known_optimum(task, method, beta):
     assert train_and_measure(task, "ppo", beta, harness.merged(ppo, METHODS[method])) <= 0.02
 
 
-@pytest.mark.slow
 def test_dpo_reaches_it_from_bradley_terry_pairs(task):
     """A pair carries less than a bit, so it takes this many for the noise of their labels to fall below the limit."""
     generator, names = torch.Generator().manual_seed(0), ["<eos>", *WORDS]

@@ -28,11 +28,16 @@ TWO_TURNS = Exchange([5, 6], [7, 8, 0, 9, 10, 11, 12, 0], observed=((3, 6),))
 ITS_TURNS = [Exchange([5, 6], [7, 8, 0]), Exchange([5, 6, 7, 8, 0, 9, 10, 11], [12, 0])]
 
 
+@pytest.fixture(autouse=True)
+def _only_rank():
+    with harness.as_only_rank():
+        yield
+
+
 def learner_for(base, model="model", **compute):
     run = harness.prepare(base, phases=["sft"], model=model, compute=compute)
-    with harness.as_only_rank():
-        context, policy = Context.start(run.request("sft"), "sft"), load_policy(base / model, torch.float32)
-        return Learner(policy, context.placement, context.settings), policy
+    context, policy = Context.start(run.request("sft"), "sft"), load_policy(base / model, torch.float32)
+    return Learner(policy, context.placement, context.settings), policy
 
 
 @pytest.mark.parametrize("family", ["llama", "phi"], ids=["packed", "one sequence at a time"])
@@ -170,15 +175,14 @@ def test_a_step_written_with_the_released_functions_learns_what_the_phase_does(b
 
     ppo = {"advantage": "grpo", "samplesPerPrompt": 4, "maxSteps": 1, "rewards": [recording.write_reward(base)]}
     run = harness.train(base, phases=["ppo"], ppo=ppo | {"kl": {"coefficient": 0}})
-    with harness.as_only_rank():
-        context = Context.start(run.request("ppo"), "ppo")
-        models, table, settings = load_models(context), context.tables()[0], context.spec.ppo
-        rows = [row for row in RowOrder(len(table), 2, context.spec.seed).batch(1) for _ in range(4)]
-        exchanges = models.actor.sample([table.segments(row)[0] for row in rows], 1.0, Stream.ROLLOUT, 1)
-        keep = collect.can_keep_passes(models, exchanges, 8)
-        rollout = collect.score_rollout(models, exchanges, [table.note(row) for row in rows], 1.0, 8, keep)
-        rollout = collect.with_critic(models, rollout, 8, keep)
-        rewards = token_rewards(rollout.scores.totals, rollout.log_ratios, rollout.lengths, 0.0)
-        experience = build_experience(rollout, ESTIMATORS["grpo"](rollout, rewards, settings))
-        metrics, _ = update(models, experience, [], settings, StepSettings(1.0, 0.2, True, 0.0, 12), rollout.kept)
+    context = Context.start(run.request("ppo"), "ppo")
+    models, table, settings = load_models(context), context.tables()[0], context.spec.ppo
+    rows = [row for row in RowOrder(len(table), 2, context.spec.seed).batch(1) for _ in range(4)]
+    exchanges = models.actor.sample([table.segments(row)[0] for row in rows], 1.0, Stream.ROLLOUT, 1)
+    keep = collect.can_keep_passes(models, exchanges, 8)
+    rollout = collect.score_rollout(models, exchanges, [table.note(row) for row in rows], 1.0, 8, keep)
+    rollout = collect.with_critic(models, rollout, 8, keep)
+    rewards = token_rewards(rollout.scores.totals, rollout.log_ratios, rollout.lengths, 0.0)
+    experience = build_experience(rollout, ESTIMATORS["grpo"](rollout, rewards, settings))
+    metrics, _ = update(models, experience, [], settings, StepSettings(1.0, 0.2, True, 0.0, 12), rollout.kept)
     assert metrics["grad_norm"] == pytest.approx(run.metrics("ppo")[0]["grad_norm"], rel=1e-5)
