@@ -21,7 +21,7 @@ from rlhf_api.spec import TRAINING_PHASES, Spec
 from rlhf_cli.errors import CommandError
 from rlhf_cli.log import LOG_NAME, relaying_warnings
 from rlhf_cli.progress import showing_progress
-from rlhf_cli.terminal import warn
+from rlhf_cli.terminal import inform
 
 _POLL_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -106,7 +106,7 @@ def _follow(
             relayed += 1
             if relayed == 1 and request.phase in TRAINING_PHASES:
                 with suppress(OSError):  # after SIGHUP there is no terminal
-                    warn(
+                    inform(
                         f"{request.phase:8} saving a checkpoint, within {request.spec.checkpoint.grace_seconds} s. "
                         "Press Ctrl-C again to stop without it."
                     )

@@ -20,7 +20,7 @@ from rlhf_cli.launcher import importing_once, launch, require_trainer
 from rlhf_cli.lock import Intent, announce, lock_run_folder
 from rlhf_cli.log import LOG_NAME
 from rlhf_cli.reuse import wait_for_source
-from rlhf_cli.stamps import stamp_inputs
+from rlhf_cli.stamps import discard_mismatched_prepare, stamp_inputs
 from rlhf_cli.summary import print_summary
 from rlhf_cli.terminal import inform, warn
 from rlhf_report.page import update_report
@@ -92,6 +92,8 @@ def _run_phases(first: PhaseRequest, run: RunFolder, variables: Mapping[str, str
 
 def _run_phase(request: PhaseRequest, run: RunFolder, variables: Mapping[str, str], lock: int) -> Report:
     phase = request.phase
+    if phase == "prepare":
+        discard_mismatched_prepare(request)
     with _naming_a_damaged_result(run.phase(phase, request.key)):
         result = finished_result(request)
     if result:

@@ -38,7 +38,7 @@ def print_summary(run: RunFolder, reports: Sequence[Report], final_phase: Traini
     _print_answers(_answers_by_stage(run, trained))
     say_section("Data", _data_lines(prepared, run.phase(prepared.phase, prepared.key)))
     say_section("Held-out figures, before -> after each phase", map(_figures_line, trained))
-    if "evaluate" in by_phase:
+    if "evaluate" in by_phase and by_phase["evaluate"].outcome is Outcome.SUCCEEDED:
         verdict, width = Verdict.of(by_phase["evaluate"].metrics), max(console().width - 2, 40)
         paragraphs = (textwrap.wrap(text, width) for text in (verdict.detail, *verdict.cautions))
         say_section(f"Verdict: {verdict.headline}", chain.from_iterable(paragraphs))

@@ -79,7 +79,9 @@ class Contents:
     @property
     def verdict(self) -> Verdict | None:
         evaluate = self.phases.get("evaluate")
-        return Verdict.of(evaluate.metrics) if evaluate and evaluate.result else None
+        if not (evaluate and evaluate.result and evaluate.result.outcome is Outcome.SUCCEEDED):
+            return None
+        return Verdict.of(evaluate.metrics)
 
     @property
     def longest_seconds(self) -> float:

@@ -51,7 +51,7 @@ def test_export_waits_for_the_win_rate_runs_without_gpus_and_is_retried_alone():
     world.end("export", "Crashed").wait(5).end("export", message="The model is exported to s3://b/k")
     assert [entry.attempts for entry in world.status.phases] == [1, 1, 1, 1, 1, 2]
     assert (
-        world.status.message == f"The model is in {world.entry('ppo').output}/model. The model is exported to s3://b/k"
+        world.status.message == f"The model is in {world.entry('ppo').output}/model. The model was exported to s3://b/k"
     )
 
 

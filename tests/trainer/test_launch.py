@@ -21,6 +21,9 @@ def test_a_finished_phase_is_reported_without_being_run(base):
     assert run.folder("sft").metrics.stat().st_mtime_ns == written
     assert (base / "runs/job/sft").resolve() == run.folder("sft").path
 
+    shutil.rmtree(run.folder("sft").model)
+    assert f"The model in {run.folder('sft').model} has been deleted" in run.launch("sft").finish().message
+
     run.folder("sft").result.write_text("{")
     assert run.launch("sft").finish().message.startswith(f"{run.folder('sft').result} is damaged.")
 

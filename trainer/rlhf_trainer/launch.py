@@ -20,6 +20,7 @@ from pydantic import ValidationError
 
 from rlhf_api.logs import configure_logging
 from rlhf_api.outcomes import MEMORY_ADVICE, Outcome, PhaseError, Report
+from rlhf_api.outputs import finished_result, require_earlier_models
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import runs_as_gang
 from rlhf_report.page import update_report
@@ -89,10 +90,12 @@ def _without_training(request: PhaseRequest, node_rank: int) -> Report | None:
         if node_rank == 0:
             request.folder.path.mkdir(parents=True, exist_ok=True)
             request.run.point_at(request.phase, request.key)
-        result = request.folder.read_result()
+        result = finished_result(request)
         if result and result.outcome == Outcome.SUCCEEDED and node_rank == 0:
             shutil.rmtree(request.folder.checkpoints, ignore_errors=True)  # left by a kill just after the result
-        return result or reuse_phase(request, node_rank)
+        if not (result := result or reuse_phase(request, node_rank)):
+            require_earlier_models(request)
+        return result
     except OSError as error:
         if message := describe_disk_error(error, request.run.path):
             return request.report(Outcome.CRASHED, message)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from rlhf_api.outcomes import Outcome
+from rlhf_api.outputs import in_the_past
 from rlhf_api.spec import Job, Spec
 from rlhf_api.status import PhaseState, PhaseStatus, Status
 from rlhf_api.verdict import Verdict
@@ -91,7 +92,7 @@ def _success(status: Status, spec: Spec) -> Summary:
     done = {entry.name: entry for entry in status.phases if entry.state is PhaseState.SUCCEEDED}
     sentences = [f"The model is in {done[spec.final_phase].output}/model"]
     if "export" in done:
-        sentences.append(done["export"].message)
+        sentences.append(in_the_past(done["export"].message))
     # The job may have no evaluate phase, or a custom image may have reported metrics that make no verdict.
     with suppress(KeyError, ArithmeticError, ValueError):
         sentences.append(str(Verdict.of(done["evaluate"].metrics)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
+from rlhf_api.reuse import goes_first
 from rlhf_api.spec import runs_as_gang
 from rlhf_api.status import PhaseState, PhaseStatus
 from rlhf_operator.observe.observed import Resource
@@ -12,14 +13,6 @@ class Reuse(Enum):
     TRAIN = auto()
     TAKE = auto()
     WAIT = auto()
-
-
-def goes_first(name: str, named: Sequence[str | None]) -> bool:
-    """Returns whether the job `name` is in a reuseFrom cycle and sorts first in it. That job trains without waiting.
-
-    `named` is this job's reuseFrom, then that job's reuseFrom, and so on. For the job "a", ["b", "a"] is a cycle.
-    """
-    return name in named and all(name < other for other in named[: named.index(name)] if other)
 
 
 def plan_reuse(name: str, claim: str, entry: PhaseStatus, sources: Sequence[Resource]) -> Reuse:

@@ -13,6 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
+from rlhf_api import memory
 from rlhf_api.compute import Compute
 from rlhf_api.renames import renamed_keywords
 from rlhf_trainer.runtime.heartbeat import Heartbeat
@@ -20,7 +21,7 @@ from rlhf_trainer.runtime.ranks import Ranks
 
 # The size of ZeRO's communication buckets. DeepSpeed's default of 5e8 allocates gigabytes for every engine,
 # whatever the model's size.
-BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+BUCKET_ELEMENTS = {"cpu": memory.BUCKET_ELEMENTS[False], "cuda": memory.BUCKET_ELEMENTS[True]}
 COLLECTIVE_MARGIN_SECONDS = 300
 
 

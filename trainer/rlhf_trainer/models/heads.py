@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlhf_api import memory
+
 # How many logits exist at once. A CPU is fastest when they fit its cache, and a GPU with large matrix products.
-CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**27}
+CHUNK_ELEMENTS = {"cpu": memory.LOGIT_ELEMENTS[False], "cuda": memory.LOGIT_ELEMENTS[True]}
 # The floor of a slice's largest logit. Without it, a slice whose logits are all -inf would give NaN.
 LOWEST_PEAK = -1e30
 

@@ -52,5 +52,5 @@ class SftPhase:
         return NOTHING_KEPT
 
     def _exchanges(self, table: Table, rows: Sequence[int]) -> list[Exchange]:
-        exchanges = [Exchange(*table.segments(row)) for row in rows]
+        exchanges = [Exchange(prompt, response) for prompt, response in map(table.segments, rows)]
         return [item.as_plain_text() for item in exchanges] if self._settings.train_on_prompt else exchanges

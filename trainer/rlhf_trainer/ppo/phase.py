@@ -191,7 +191,7 @@ class PpoPhase:
         if self._documents is None:
             return []
         order = RowOrder(len(self._documents), self._mini_batch_size, self._context.spec.seed, Stream.PRETRAIN_ROWS)
-        return [Exchange(*self._documents.segments(row)) for row in order.batch(number)]
+        return [Exchange(start, rest) for start, rest in map(self._documents.segments, order.batch(number))]
 
     def _save(
         self,

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_api import memory
 from rlhf_trainer.models.attention import Layer, PackedLayout, attend_with_mask, visible
 
 # The largest decoding batch. Beyond it, the cost of each token stops falling.
-MAX_SLOTS = {"cpu": 256, "cuda": 1024}
+MAX_SLOTS = {"cpu": memory.CPU_SLOTS, "cuda": 1024}
 # The share of free GPU memory that the cache may take. The rest is left for prefill.
 SHARE_OF_FREE_MEMORY = 0.6
 # The bytes that one sequence needs for each vocabulary entry, for its logits and for sampling from them.
-DRAW_BYTES = 32
+DRAW_BYTES = memory.DRAW_BYTES
 
 
 def free_bytes(device: torch.device) -> int | None:

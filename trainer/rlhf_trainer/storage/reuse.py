@@ -6,6 +6,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from rlhf_api.outcomes import Outcome, Report
+from rlhf_api.outputs import can_be_reused
 from rlhf_api.runs import PhaseRequest, RunFolder
 from rlhf_api.spec import runs_as_gang
 from rlhf_trainer.storage.disk import link_or_copy
@@ -25,7 +26,7 @@ def reuse_phase(request: PhaseRequest, node_rank: int) -> Report | None:
     result = None
     with suppress(ValidationError):  # a damaged result counts as a missing one
         result = source.read_result()
-    if result is None or result.outcome != Outcome.SUCCEEDED:
+    if not can_be_reused(source, result):
         missing = f"spec.reuseFrom: {source.path} holds no finished phase. Is {other} on the same volume?"
         return request.report(Outcome.INVALID_SPEC, missing) if request.reuse_only else None
     if node_rank == 0:
