@@ -60,7 +60,7 @@ def queue_of(job: Job, phase: PhaseName) -> str | None:
 
 
 def build_service(job: Job, owner_uid: str | None = None) -> dict[str, Any]:
-    """Returns the headless Service that gives each pod a DNS name for torchrun's rendezvous."""
+    """Returns the headless Service that gives each pod a DNS name for the ranks to find rank 0."""
     labels = _job_labels(job, owner_uid)
     return {
         "apiVersion": "v1",
