@@ -37,7 +37,7 @@ def measure(arguments, has_begun=lambda: False, look=lambda: None, **options):
             marks = [_high_water_kib(process) for process in _counted_processes(command)]
             peak = max(peak, sum(marks))
             # A forked rank descends from the fork server, not from its launcher, but only one phase runs at a time.
-            for launcher in _running(command.children(), "rlhf_trainer.launch"):
+            for launcher in set(command.children()) - set(_running(command.children(), "rlhf_trainer.fork_server")):
                 largest[launcher.pid] = max(largest.get(launcher.pid, 0), *marks)
         look()
         if not begun and has_begun():

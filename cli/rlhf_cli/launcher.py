@@ -2,13 +2,13 @@
 
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -19,12 +19,13 @@ from rlhf_api.outcomes import Outcome, Report
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import TRAINING_PHASES, Spec
 from rlhf_cli.errors import CommandError
+from rlhf_cli.forking import STOP_SIGNALS, fork_module
 from rlhf_cli.log import LOG_NAME, relaying_warnings
 from rlhf_cli.progress import showing_progress
 from rlhf_cli.terminal import inform
+from rlhf_report.page import compiled_templates
 
 _POLL_SECONDS = 0.2
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _TRAINER_PACKAGES = ("torch", "deepspeed", "transformers", "peft", "tensorboard", "prometheus_client", "pyarrow")
 
 
@@ -64,45 +65,39 @@ def launch(request: PhaseRequest, variables: Mapping[str, str], lock: int) -> En
         (request.folder.path / LOG_NAME).open("ab") as log,
         relaying_warnings(request.folder.path / LOG_NAME) as relay_warnings,
         _noting_stop_signals() as received,
-        showing_progress(request.phase) as show,
     ):
         files = {name: Path(scratch, f"{name}.json") for name in ("request", "report", "progress")}
         files["request"].write_text(request.model_dump_json(), encoding="utf-8")
         arguments = [part for name, path in files.items() for part in (f"--{name}", str(path))]
-        process = subprocess.Popen(
-            # -P: a tokenize.py or random.py in the user's folder must not shadow the real one.
-            [sys.executable, "-P", "-m", "rlhf_trainer.launch", *arguments],
-            env={**os.environ, **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C reaches only us, and the launcher stops its ranks in order
-            pass_fds=[lock],  # if we are killed, the folder stays locked for as long as the trainer writes to it
-        )
-
-        def display() -> None:
-            relay_warnings()
-            with suppress(FileNotFoundError, ValidationError):
-                show(Progress.model_validate_json(files["progress"].read_bytes()))
-
+        compiled_templates()  # once for the whole job, not in each fork
+        # The fork inherits `lock`. So if we are killed, the folder stays locked while the trainer writes to it.
+        process = fork_module("rlhf_trainer.launch", arguments, variables, log.fileno())
         try:
-            _follow(process, request, received, display)
+            with showing_progress(request.phase) as show:  # after the fork, because the bar starts a thread
+
+                def display() -> None:
+                    relay_warnings()
+                    with suppress(FileNotFoundError, ValidationError):
+                        show(Progress.model_validate_json(files["progress"].read_bytes()))
+
+                _follow(process, request, received, display)
         finally:
             process.terminate()
-            process.wait()
+            process.join()
+        exit_code = process.exitcode or 0
         stopped_by = received[0] if received else None
-        if files["report"].exists() and process.returncode >= 0:
+        if files["report"].exists() and exit_code >= 0:
             return Ending(Report.model_validate_json(files["report"].read_bytes()), stopped_by)
-    return Ending(_report_for_silence(request, process.returncode), stopped_by)
+    return Ending(_report_for_silence(request, exit_code), stopped_by)
 
 
 def _follow(
-    process: subprocess.Popen[bytes], request: PhaseRequest, received: list[signal.Signals], display: Callable[[], None]
+    process: BaseProcess, request: PhaseRequest, received: list[signal.Signals], display: Callable[[], None]
 ) -> None:
     relayed = 0
-    while process.returncode is None:
+    while process.pid and process.exitcode is None:
         if len(received) > relayed:
-            process.send_signal(signal.SIGQUIT if relayed else signal.SIGTERM)  # the second means "without saving"
+            os.kill(process.pid, signal.SIGQUIT if relayed else signal.SIGTERM)  # the second means "without saving"
             relayed += 1
             if relayed == 1 and request.phase in TRAINING_PHASES:
                 with suppress(OSError):  # after SIGHUP there is no terminal
@@ -110,8 +105,7 @@ def _follow(
                         f"{request.phase:8} saving a checkpoint, within {request.spec.checkpoint.grace_seconds} s. "
                         "Press Ctrl-C again to stop without it."
                     )
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_POLL_SECONDS)
+        process.join(_POLL_SECONDS)
         with suppress(OSError):  # a closed terminal must not cut a checkpoint short
             display()
 
@@ -121,7 +115,7 @@ def _noting_stop_signals() -> Iterator[list[signal.Signals]]:
     received: list[signal.Signals] = []
     previous = {
         number: signal.signal(number, lambda number, _: received.append(signal.Signals(number)))
-        for number in _STOP_SIGNALS
+        for number in STOP_SIGNALS
         if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
     }
     try:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -32,6 +33,16 @@ def update_report(request: PhaseRequest, latest: Report, warn: Callable[[str], N
 
 
 def write_report(run: RunFolder, target: Path) -> None:
+    page = (
+        compiled_templates()
+        .get_template("report.html")
+        .render(run=Contents.read(run), charts=charts, wilson_interval=wilson_interval, now=datetime.now(UTC))
+    )
+    write_atomically(target, _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], page))
+
+
+@cache
+def compiled_templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("rlhf_report"),
         autoescape=True,
@@ -49,7 +60,6 @@ def write_report(run: RunFolder, target: Path) -> None:
         "in_the_past": in_the_past,
         "json": lambda value: json.dumps(value, ensure_ascii=False),
     }
-    page = environment.get_template("report.html").render(
-        run=Contents.read(run), charts=charts, wilson_interval=wilson_interval, now=datetime.now(UTC)
-    )
-    write_atomically(target, _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], page))
+    for name in environment.list_templates():
+        environment.get_template(name)
+    return environment

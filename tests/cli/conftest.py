@@ -16,12 +16,13 @@ class Rlhf:
         self.folder = folder
 
     def start(self, *arguments, env=None, **options):
+        variables = {**os.environ, **LAUNCH_VARIABLES, "COLUMNS": "120", **(env or {})}  # None removes a variable
         return subprocess.Popen(
             [Path(sys.executable).with_name("rlhf"), *arguments],
             cwd=self.folder,
             # A shell starts its background jobs with Ctrl-C ignored, which the command would respect.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            env={**os.environ, **LAUNCH_VARIABLES, "COLUMNS": "120", **(env or {})},
+            env={name: value for name, value in variables.items() if value is not None},
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
         )
 

@@ -9,21 +9,26 @@ import signal
 from contextlib import suppress
 from itertools import takewhile
 
+import psutil
 import pytest
 
 import tiny
+from rlhf_api.fork_server import FORK_SERVER_VARIABLE
 from rlhf_api.runs import PhaseFolder
+from rlhf_cli.log import LOG_NAME
 
 JOB = "project/job.yaml"
 TRAINING = {"maxSteps": 2, "batchSize": 4}
 REWARDS = [{"name": "model", "phase": "reward"}, {"name": "probe", "function": "probe.py:score"}]
 PROBE = """
-import os
+import os, psutil
 
 def score(prompts, **columns):
     if "CRASH" in os.environ:
         os._exit(7)
     print("ranks:", os.environ["WORLD_SIZE"])
+    servers = [parent.pid for parent in psutil.Process().parents() if "rlhf_trainer.fork_server" in parent.cmdline()]
+    print("forked by:", *servers)
     return [0.0] * len(prompts)
 """
 
@@ -63,7 +68,7 @@ def first_run(tmp_path_factory, rlhf_in):
     (folder / "project/probe.py").write_text(PROBE)
     (folder / "random.py").write_text("raise SystemExit('the working directory is on the import path')")
     write_job(folder)
-    return folder, rlhf_in(folder)("run", JOB)
+    return folder, rlhf_in(folder)("run", JOB, env={FORK_SERVER_VARIABLE: None})  # it starts its own, as for a user
 
 
 @pytest.fixture
@@ -71,6 +76,11 @@ def run_folder(first_run, tmp_path):
     """A copy of the project and its finished run, to edit."""
     shutil.copytree(first_run[0], tmp_path, symlinks=True, dirs_exist_ok=True)
     return tmp_path / "runs/tiny"
+
+
+def test_a_run_forks_its_ranks_from_a_server_that_ends_with_it(first_run):
+    log = (first_run[0] / "runs/tiny/ppo" / LOG_NAME).read_text()
+    assert not psutil.pid_exists(int(re.search(r"forked by: \d+ (\d+)", log)[1]))
 
 
 def test_a_run_ends_in_a_model_and_a_summary_of_its_own_results(first_run):

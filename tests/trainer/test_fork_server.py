@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 
@@ -44,16 +46,26 @@ def train(base, name, **variables):
 
 def test_each_rank_has_its_own_process_and_settings_and_learns_the_same(base, server, monkeypatch):
     monkeypatch.chdir(base)
-    forked, first = train(base, "first", **server)
-    _, second = train(base, "second", **server, OMP_NUM_THREADS="2")
+    # More threads than there are cores, which torch reduces in a new process.
+    threads = {"OMP_NUM_THREADS": str(os.cpu_count() + 1)}
+    _, first = train(base, "first", **server)
+    forked, second = train(base, "second", **server, **threads)
     # The hub's client reads this variable as it is imported, so the server refuses.
-    spawned, third = train(base, "third", **server, HF_HUB_ETAG_TIMEOUT="7")
+    spawned, third = train(base, "third", **server, **threads, HF_HUB_ETAG_TIMEOUT="7")
 
     assert [seen["forked"] for seen in (first, second, third)] == [True, True, False]
-    assert [(seen["mark"], seen["threads"]) for seen in (first, second)] == [("first", 1), ("second", 2)]
+    assert [(seen["mark"], seen["threads"]) for seen in (first, second)] == [("first", 1), ("second", third["threads"])]
     assert (second["folder"], second["marked_before"]) == (str(base), False)
     assert not any(psutil.pid_exists(seen["process"]) for seen in (first, second, third))
     torch.testing.assert_close(forked.weights("ppo"), spawned.weights("ppo"), atol=0, rtol=0)
+
+
+def test_the_quick_import_finds_the_same_models_as_a_plain_import():
+    names = "import json, transformers.models as models; print(json.dumps(sorted(models.__all__)))"
+    code = f"from rlhf_trainer.runtime.imports import import_quickly; import_quickly([]); {names}"
+    quick, plain = (json.loads(subprocess.check_output([sys.executable, "-c", text])) for text in (code, names))
+    assert quick == plain
+    assert "LlamaForCausalLM" in quick
 
 
 def test_without_its_server_a_command_is_spawned(tmp_path):

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 from rlhf_trainer import worker
 from rlhf_trainer.runtime.environment import NO_GPUS, THREADS, with_library_settings
+from rlhf_trainer.runtime.imports import import_quickly
 from rlhf_trainer.runtime.processes import kill_with_children
 
 # Python, the loader and the libraries read these variables as they start, so a fork cannot change them.
@@ -29,6 +30,12 @@ _READ_AT_IMPORT = (
     *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "HOME", "XDG_", "TMPDIR", "LANG", "LC_", "TZ"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "ATEN_", "THP_", "CUDA_", "TORCH", "PYTORCH"),
     *("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "DS_", "FSSPEC_"),
+)
+_IMPORTED_ON_FIRST_USE = (
+    "transformers.generation.utils",
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
 )
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -59,7 +66,7 @@ def main() -> None:
 def warm_up() -> None:
     """Imports every phase, and builds what the libraries would otherwise build on first use in each rank."""
     worker.import_phases(worker.PHASE_MODULES)
-    import transformers.generation.utils  # noqa: F401
+    import_quickly(_IMPORTED_ON_FIRST_USE)
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     from rlhf_trainer.engine.setup import skip_unused_deepspeed_setup
@@ -100,8 +107,6 @@ def _serve(connection: socket.socket, set_by_imports: dict[str, str]) -> None:
 
 def _become_rank(order: dict[str, Any], log: int) -> NoReturn:
     """Gives this fork what a new process would have got from the launcher, and runs the worker in it."""
-    import torch
-
     try:
         os.setsid()
         for stop in _STOP_SIGNALS:
@@ -113,12 +118,23 @@ def _become_rank(order: dict[str, Any], log: int) -> NoReturn:
         os.environ.clear()
         os.environ.update(order["environment"])
         if (threads := os.environ.get(THREADS, "")).isdecimal() and int(threads):
-            torch.set_num_threads(int(threads))
+            _set_threads(int(threads))
         sys.argv = [worker.__file__, *order["arguments"]]
         worker.main()
     except BaseException:
         traceback.print_exc()
     os._exit(1)
+
+
+def _set_threads(threads: int) -> None:
+    """Gives torch the threads that it would take from OMP_NUM_THREADS as it starts. Their number affects rounding."""
+    import psutil
+    import torch
+
+    if torch.backends.mkl.is_available():  # MKL uses no more threads than there are physical cores
+        threads = min(threads, psutil.cpu_count(logical=False) or threads)
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """One rank's entry point: builds the requested phase, runs it, and leaves a report for the launcher."""
 
-import gc
-import importlib
 import logging
 import os
 import re
@@ -16,6 +14,7 @@ from rlhf_api.renames import renamed_keywords
 from rlhf_api.runs import PhaseRequest
 from rlhf_api.spec import runs_as_gang
 from rlhf_trainer.runtime.heartbeat import Cancelled, Heartbeat, end_with
+from rlhf_trainer.runtime.imports import import_quickly
 from rlhf_trainer.runtime.remote_code import TRUST_REMOTE_CODE
 from rlhf_trainer.runtime.rendezvous import meet_ranks
 from rlhf_trainer.runtime.scratch import Scratch
@@ -39,14 +38,7 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo/trans
 
 
 def import_phases(phases: Iterable[str]) -> None:
-    """Imports the phases' code with the garbage collector paused, which saves a fifth of the time."""
-    gc.disable()
-    try:
-        for phase in phases:
-            importlib.import_module(PHASE_MODULES[phase])
-    finally:
-        gc.freeze()
-        gc.enable()
+    import_quickly(PHASE_MODULES[phase] for phase in phases)
 
 
 @renamed_keywords(vigil="heartbeat")
