@@ -34,8 +34,11 @@ def finished_result(request: PhaseRequest) -> Report | None:
         # Checking would need the service's client and credentials on every run.
         advice = f"This run did not check that it is still there. To export again, delete {request.folder.path}."
         return result.model_copy(update={"message": f"{in_the_past(result.message)}. {advice}"})
-    if _holds_export(Path(target), request):
-        return result.model_copy(update={"message": exported_message(target)})  # the project may have been moved
+    if _has_every_file(Path(target), request):
+        if not (marker := Path(target, EXPORT_MARKER)).exists():  # a user may delete it before publishing the model
+            return result.model_copy(update={"message": in_the_past(result.message)})
+        if marker.read_bytes() == export_marker(request).encode():
+            return result.model_copy(update={"message": exported_message(target)})  # the project may have been moved
     request.folder.result.unlink(missing_ok=True)
     return None
 
@@ -80,14 +83,9 @@ def in_the_past(message: str) -> str:
     return message.replace(_EXPORTED, "The model was exported to ", 1)
 
 
-def _holds_export(target: Path, request: PhaseRequest) -> bool:
-    marker, source = target / EXPORT_MARKER, request.folder_of(request.spec.final_phase).model
-    return (
-        marker.is_file()
-        and marker.read_bytes() == export_marker(request).encode()
-        and holds_model(target)
-        and all((target / file.name).exists() for file in source.glob("*"))
-    )
+def _has_every_file(target: Path, request: PhaseRequest) -> bool:
+    source = request.folder_of(request.spec.final_phase).model
+    return holds_model(target) and all((target / file.name).exists() for file in source.glob("*"))
 
 
 def _require_model(folder: PhaseFolder, why_needed: str) -> None:

@@ -78,6 +78,13 @@ def test_an_export_that_is_gone_runs_again(project, damage):
     assert project.launched == ["export"]
 
 
+def test_an_export_without_its_marker_is_left_alone(project):
+    project.run(phases=["sft"], export={"path": "out"})
+    (project.folder / "out" / EXPORT_MARKER).unlink()
+    assert "The model was exported to" in project.run(phases=["sft"], export={"path": "out"})
+    assert project.launched == []
+
+
 def test_an_earlier_export_does_not_hide_that_the_new_one_failed(project):
     project.run(phases=["sft"], export={"path": "out"})
     shutil.rmtree(project.folder / "out")

@@ -67,7 +67,7 @@ def test_status_and_logs_follow_a_job_to_its_end(rlhf, start_rlhf, submit, order
 
     order("followed", "sft", "succeed", "succeed")
 
-    assert f"rlhf cp -n {job.kubectl.namespace} followed:runs/followed/reward-" in status.output()
+    assert f"rlhf cp -n {job.kubectl.namespace} followed:runs/followed/sft-" in status.output()
     assert [line for line in logs.output().splitlines() if line.startswith("Job ")] == [
         "Job followed-sft-1:",
         "Job followed-reward-1:",

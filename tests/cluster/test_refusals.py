@@ -63,7 +63,7 @@ def test_a_conflict_in_a_phase_that_does_not_run_is_accepted(kubectl):
 
 def test_explain_gives_a_description_and_the_default(kubectl):
     text = " ".join(kubectl("explain", "rlhfjob.spec.ppo.kl.coefficient").split())
-    assert "The penalty for each nat" in text
+    assert "penalty for KL divergence" in text
     assert "Default: 0.1." in text
 
 

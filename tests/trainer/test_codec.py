@@ -165,6 +165,13 @@ def test_the_text_that_is_tokenised_grows_linearly_with_the_turns(codec, monkeyp
     assert characters(200) < 5 * characters(50)
 
 
+def test_a_template_that_requires_the_system_turn_gets_it_in_every_window(codec):
+    strict = "{% if messages[0].role != 'system' %}{{ raise_exception('no system turn') }}{% endif %}" + TEMPLATE
+    row = conversation_row(random.Random(0), 12, (2, 3), system=True)
+    found = encoded(codec(chatTemplate=strict, maxPromptTokens=20), row)
+    assert found == encoded(codec(chatTemplate=TEMPLATE, maxPromptTokens=20), row)
+
+
 def test_a_turn_that_the_template_refuses_drops_the_row_even_if_it_is_cut_away(codec):
     strict = "{% if messages|length > 9 %}{{ raise_exception('too many turns') }}{% endif %}" + TEMPLATE
     with pytest.raises(Unusable, match="too many turns"):

@@ -19,7 +19,7 @@ import harness
 import tiny
 from rlhf_api.data import Columns
 from rlhf_api.outcomes import InvalidData
-from rlhf_trainer.data import records
+from rlhf_trainer.data import arrow_records, records
 from rlhf_trainer.data.records import MAX_ROW_BYTES
 from rlhf_trainer.data.sources import read_source
 
@@ -277,8 +277,22 @@ def test_a_small_file_that_stands_for_huge_rows_is_refused_before_they_are_built
 POOLS = []  # a memory pool must outlive every buffer that came from it
 
 
+def test_a_large_row_group_of_small_rows_is_not_measured_row_by_row(tmp_path, monkeypatch):
+    measured, measure = [], arrow_records._largest_row
+    monkeypatch.setattr(arrow_records, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(arrow_records, "_largest_row", lambda *given: measured.append(1) or measure(*given))
+    parquet.write_table(
+        pa.table({"prompt": (prompts := [f"day {row}" for row in range(2000)])}), tmp_path / "a.parquet"
+    )
+    found = read_source(tmp_path / "a.parquet", "data.sources[0]", "a.parquet", Columns()).rows
+    assert [row.prompt for row in found] == prompts
+    assert len(measured) < 50
+
+
+@pytest.mark.parametrize("batch_bytes", [arrow_records.BATCH_BYTES, 1], ids=["in batches", "row by row"])
 @pytest.mark.parametrize("name", ["rows.parquet", "rows.feather"])
-def test_nested_and_missing_values_are_read_as_pyarrow_reads_them(tmp_path, name):
+def test_nested_and_missing_values_are_read_as_pyarrow_reads_them(tmp_path, monkeypatch, name, batch_bytes):
+    monkeypatch.setattr(arrow_records, "BATCH_BYTES", batch_bytes)
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": None}]
     columns = {
         "chat": [messages, None, []] * 200,

@@ -1,7 +1,10 @@
 """The launcher as the operator and `rlhf run` start it."""
 
+import os
 import re
 import shutil
+import signal
+import sys
 import time
 
 import psutil
@@ -10,7 +13,8 @@ import pytest
 import harness
 from rlhf_api.outcomes import Outcome, Report
 from rlhf_trainer.launch import choose_report
-from rlhf_trainer.runtime.supervisor import Ending
+from rlhf_trainer.runtime.scratch import Scratch
+from rlhf_trainer.runtime.supervisor import Ending, Supervisor
 from rlhf_trainer.worker import report_failure
 
 
@@ -113,6 +117,17 @@ def test_which_report_counts(shared_base, left, interrupted, expected):
         choose_report(request, [request.report(outcome) for outcome in left], Ending(1, interrupted)).outcome
         == expected
     )
+
+
+def test_a_rank_that_never_sends_a_first_heartbeat_is_killed(shared_base, tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # pytest keeps its own handlers
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    with (tmp_path / "log").open("w") as log:
+        ending = Supervisor(600, 600, lambda: None).run(
+            command, os.environ, Scratch(tmp_path), log.fileno(), start_seconds=0.1
+        )
+    report = choose_report(harness.prepare(shared_base).request("sft"), [], ending)
+    assert (report.outcome, "hung while importing" in report.message) == (Outcome.HUNG, True)
 
 
 def test_running_out_of_memory_names_the_fields_that_help(shared_base):

@@ -50,6 +50,19 @@ def test_a_prompt_held_out_in_one_source_is_not_trained_on_from_another(base):
     assert not set(prompts(run, "ppo", "eval")) & {prompt for phase in PHASES for prompt in prompts(run, phase)}
 
 
+def test_what_is_stored_of_a_held_out_conversation_grows_linearly_with_its_turns(base):
+    def stored_turns(exchanges):
+        messages = [{"role": role, "content": "good film"} for role in ["user", "assistant"] * exchanges]
+        tiny.write_rows(base / "long.jsonl", [{"messages": messages}])
+        sources = [{"path": "pairs.jsonl"}, {"path": "long.jsonl", "use": ["eval"]}]
+        table = harness.prepare(base, f"long-{exchanges}", phases=["sft"], data={"sources": sources}).table(
+            "sft", "eval"
+        )
+        return sum(json.dumps(table.note(row)).count("good film") for row in range(len(table)))
+
+    assert 0 < stored_turns(400) < 2 * stored_turns(200)
+
+
 def test_shared_rows_and_an_evaluation_source(base):
     tiny.write_rows(base / "test.jsonl", harness.read_lines(base / "pairs.jsonl")[:7])
     sources = [{"path": "pairs.jsonl"}, {"path": "test.jsonl", "use": ["eval"]}]
@@ -291,10 +304,11 @@ def test_a_result_that_was_stored_under_the_wrong_stamp_is_prepared_again(editab
     assert request.folder.read_result() == report
 
 
-def test_a_log_that_grows_in_the_models_folder_is_not_an_edit_of_the_model(base):
-    (base / "model/run.log").touch()
+@pytest.mark.parametrize("log", ["run.log", "log"])
+def test_a_log_that_grows_in_the_models_folder_is_not_an_edit_of_the_model(base, log):
+    (base / "model" / log).touch()
     request = stamped(base, phases=["sft"])
-    (base / "model/run.log").write_text("prepare started\n")
+    (base / "model" / log).write_text("prepare started\n")
     assert harness.run_phase(request).metrics["rows_read"] == 80
 
 

@@ -25,7 +25,7 @@ from rlhf_trainer.batch import Exchange
 from rlhf_trainer.data.store import STORED_NAMES
 from rlhf_trainer.rewards import service
 from rlhf_trainer.rewards.classifier import Classifier
-from rlhf_trainer.rewards.completion import Completion
+from rlhf_trainer.rewards.completion import Completion, keywords
 from rlhf_trainer.rewards.guard import guarded
 from rlhf_trainer.rewards.matching import match_reward
 from rlhf_trainer.rewards.weighted import Rewards
@@ -36,6 +36,13 @@ from servers import http_server
 
 def completion(text, prompt="the film", **columns):
     return Completion(Exchange([1], [2, 0]), prompt, text, True, columns)
+
+
+def test_a_function_that_changes_one_responses_column_leaves_the_rest_of_its_group_alone():
+    first = completion("good", tests=["a", "b"])
+    given = keywords([first, replace(first, text="bad")])["tests"]
+    given[0].pop()
+    assert given[1] == first.columns["tests"] == ["a", "b"]
 
 
 def with_rewards(base, *terms, name="job", **fields):
@@ -332,7 +339,7 @@ def test_a_url_outlasts_neither_the_watchdog_nor_a_request_to_stop(ask):
 
     with pytest.raises(Cancelled):
         ask(too_late, go_on=False, retries=0)
-    with pytest.raises(Unreachable, match=r"had not scored all within 0\.1 s"):
+    with pytest.raises(Unreachable, match=r"had not scored all of the step's responses within 0\.1 s"):
         ask(too_late, patience=0.1, retries=0)
     given_up.set()
 

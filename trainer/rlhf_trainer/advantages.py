@@ -53,8 +53,8 @@ def token_rewards(
 
 def group_advantages(rewards: Tensor, scale: bool) -> Tensor:  # [prompts, samples] -> [prompts, samples]
     """GRPO's advantage: a reward minus its group's mean, with `scale` over the group's standard deviation."""
-    # Subtracting the first reward makes equal rewards give exactly 0. Otherwise the mean's rounding error would be left,
-    # and Adam would scale that up to a full step.
+    # Subtracting the first reward makes equal rewards give exactly 0. Otherwise the mean's rounding error would be
+    # left, and Adam would scale that up to a full step.
     shifted = rewards - rewards[:, :1]
     centred = shifted - shifted.mean(1, keepdim=True)
     return centred / (shifted.std(1, keepdim=True) + GROUP_EPSILON) if scale else centred

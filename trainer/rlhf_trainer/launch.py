@@ -6,6 +6,7 @@ costs almost nothing. An exit code cannot say why a rank failed, so the outcome 
 
 import argparse
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -116,7 +117,10 @@ def _run(request: PhaseRequest, arguments: argparse.Namespace, supervisor: Super
         scratch = Scratch(Path(folder))
         command = [*WORKER_COMMAND, str(os.getpid()), str(arguments.request), folder]
         command += [str(arguments.progress)] if arguments.progress else []
-        ending = supervisor.run(command, node_environment(request, processes), scratch, log, ranks)
+        # Later than the rendezvous gives up, because its message says more.
+        start_seconds = rendezvous.timeout_seconds(request) + request.spec.stall_timeout_seconds
+        environment = node_environment(request, processes)
+        ending = supervisor.run(command, environment, scratch, log, ranks, start_seconds if is_gang else math.inf)
         return choose_report(request, scratch.reports(), ending, scratch.silent_ranks())
 
 
@@ -133,12 +137,17 @@ def choose_report(request: PhaseRequest, reports: list[Report], ending: Ending, 
     if ending.hung:
         message = f"No progress for {spec.stall_timeout_seconds} s (spec.stallTimeoutSeconds). The log has each stack."
         return request.report(Outcome.HUNG, message)
+    if ending.never_started:
+        message = "The ranks hung while importing their libraries or connecting to rank 0. Check the node's volumes."
+        return request.report(Outcome.HUNG, message)
     killed_here = bool(silent and reports and reports[0].lost_peer)
     if reports and not killed_here and (not ending.interrupted or reports[0].outcome == Outcome.INTERRUPTED):
         return reports[0]
     if ending.out_of_grace:
         grace = f"spec.checkpoint.graceSeconds ({spec.checkpoint.grace_seconds})"
-        return request.report(Outcome.INTERRUPTED, f"Stopped without saving: that took longer than {grace}.")
+        return request.report(
+            Outcome.INTERRUPTED, f"Stopped without saving: the checkpoint was not written within {grace}."
+        )
     if ending.interrupted:
         return request.report(
             Outcome.INTERRUPTED, f"Stopped without saving. {reports[0].message if reports else ''}".strip()

@@ -64,8 +64,27 @@ def _parquet_batches(source: Any, file: DataFile, batch_rows: int) -> Iterator[A
         if rows := reader.metadata.row_group(index).num_rows:
             largest = _largest_possible_row(source, reader.metadata, index, file, rows_before)
             # Threads cost more than they save on batches this small.
-            yield from reader.iter_batches(_rows_per_batch(largest, batch_rows), [index], use_threads=False)
+            batches = reader.iter_batches(_rows_per_batch(largest, batch_rows), [index], use_threads=False)
+            yield from _joined(batches, batch_rows)
             rows_before += rows
+
+
+def _joined(batches: Iterator[Any], batch_rows: int) -> Iterator[Any]:
+    """Joins small batches, since a large row group is decoded a row at a time and measuring has a cost per batch."""
+    waiting: list[Any] = []
+    rows = size = 0
+    for batch in batches:
+        batch_size = batch.get_total_buffer_size()
+        if waiting and (rows + len(batch) > batch_rows or size + batch_size > MAX_ROW_BYTES):
+            yield pa.concat_batches(waiting)
+            waiting, rows, size = [], 0, 0
+        if batch_size > MAX_ROW_BYTES:  # not copied, and measured before the next is decoded
+            yield batch
+        else:
+            waiting.append(batch)
+            rows, size = rows + len(batch), size + batch_size
+    if waiting:
+        yield pa.concat_batches(waiting)
 
 
 def _largest_possible_row(source: Any, metadata: Any, index: int, file: DataFile, rows_before: int) -> int:

@@ -40,7 +40,6 @@ MODEL_FILES = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tikt
 MODEL_CODE = "*.py"
 # Sub-folders hold exports for other runtimes, and `consolidated*` is a second copy of the same weights.
 NOT_MODEL_FILES = ["*/*", "consolidated*"]
-_LOG_SUFFIXES = (".log", ".out", ".err")
 
 
 class InputStore:
@@ -116,7 +115,8 @@ class InputStore:
             return True
         stamp = request.stamps.get(item.reference)
         if item.is_model:
-            return stamp == stamp_input(item, request.base_folder) or _log_was_written_last(self._local_path(item))
+            unchanged = stamp == stamp_input(item, request.base_folder)
+            return unchanged or _log_was_written_last(self._local_path(item), self._is_model_file)
         if item.kind == "function":
             return stamp == hashes[STORED_FUNCTION]
         files = stored_files(folder, item.reference)
@@ -217,12 +217,12 @@ def _hash_files(folder: Path) -> dict[str, str]:
     return {path.name: file_sha256(path) for path in sorted(folder.glob("*")) if path.is_file()}
 
 
-def _log_was_written_last(model: Path) -> bool:
+def _log_was_written_last(model: Path, is_model_file: Callable[[str], bool]) -> bool:
     """Returns whether the newest change in a model's folder is to a log, as with `rlhf run job.yaml &> model/run.log`.
 
     Such a folder's stamp changes on every run and never comes back, so nothing can be found under a stale stamp.
     """
     files = [file for file in model.glob("*") if file.is_file()]
-    logs = [file.stat().st_mtime_ns for file in files if file.suffix in _LOG_SUFFIXES]
-    others = (file for file in files if file.suffix not in _LOG_SUFFIXES)
+    logs = [file.stat().st_mtime_ns for file in files if not is_model_file(file.name)]
+    others = (file for file in files if is_model_file(file.name))
     return bool(logs) and max(logs) >= max(model.lstat().st_ctime_ns, *(p.stat().st_ctime_ns for p in [model, *others]))

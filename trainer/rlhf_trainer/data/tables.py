@@ -6,6 +6,8 @@
 """
 
 import json
+import os
+import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -69,12 +71,11 @@ class Table:
 
     def note(self, row: int) -> dict[str, Any]:
         """Reads one row's metadata from disk. Notes hold uncut prompts, so they can be far larger than the tokens."""
-        with self._notes_file.open("rb") as file:
-            file.seek(self._note_starts[row])
-            try:
-                note: dict[str, Any] = json.loads(file.readline())
-            except ValueError:
-                raise self._damaged() from None
+        start, end = self._note_bounds[row : row + 2].tolist()
+        try:
+            note: dict[str, Any] = json.loads(os.pread(self._notes, end - start, start))
+        except ValueError:
+            raise self._damaged() from None
         return note
 
     def distinct_prompts(self, limit: int) -> list[int]:
@@ -86,14 +87,21 @@ class Table:
         return list(rows.values())
 
     @cached_property
-    def _note_starts(self) -> Any:
-        """The byte offset of each row's note, found by scanning the file once, a block at a time."""
+    def _notes(self) -> int:
+        """The notes' file descriptor. It stays open, since each `open` is a round trip on a network volume."""
+        descriptor = os.open(self._notes_file, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    @cached_property
+    def _note_bounds(self) -> Any:
+        """The byte offset of each row's note and of the file's end, found by scanning the file a block at a time."""
         starts, offset = [np.zeros(1, np.int64)], 0
         with self._notes_file.open("rb") as file:
             while block := file.read(_SCAN_BYTES):
                 starts.append(np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + offset + 1)
                 offset += len(block)
-        if len(found := np.concatenate(starts)[:-1]) != len(self):
+        if len(found := np.concatenate(starts)) != len(self) + 1:
             raise self._damaged()
         return found
 

@@ -44,7 +44,7 @@ class _KeptPass:
         return list(map(id, exchanges)) == list(map(id, self.exchanges))
 
     def was_made_with(self, options: dict[str, Any]) -> bool:
-        """Entropies that were not asked for do no harm."""
+        """Returns whether this pass computed all that `options` asks for. It may also have computed entropies."""
         spare = {"with_entropy": True} if self.options.get("with_entropy") else {}
         return options | spare == self.options
 
@@ -77,10 +77,10 @@ class Learner(Runner):
     def score_before_update(
         self, exchanges: Sequence[Exchange], batch_size: int, learners: int = 1, **options: Any
     ) -> Tensor:
-        """Returns the same as `token_outputs`, and saves the next `accumulate` its forward pass where it can.
+        """Returns the same as `token_outputs`, and keeps the autograd graph so that `accumulate` can reuse it.
 
-        It can where the exchanges are one batch, and all `learners` that do this fit one micro-batch's memory together.
-        An `accumulate` over any other exchanges, or in another order, simply makes its own passes.
+        The graph is kept only if the exchanges are a single batch, and if the graphs of all `learners` together fit the
+        memory of one micro-batch. An `accumulate` over other exchanges, or in another order, runs its own forward pass.
         """
         if len(exchanges) > batch_size or not self.fits(exchanges, 1 / learners):
             return self.token_outputs(exchanges, batch_size, **options)

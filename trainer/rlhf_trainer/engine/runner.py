@@ -55,7 +55,8 @@ class Runner:
     def token_outputs(self, exchanges: Sequence[Exchange], batch_size: int, **options: Any) -> torch.Tensor:
         """Returns [outputs, trained tokens] on every rank's CPU: three outputs for a policy, and one for a scorer.
 
-        Give the `batch_size` that the updates will use. The same shapes round alike, so PPO's first ratio is exactly 1.
+        Pass the `batch_size` that the updates will use. Batches of the same shape have the same rounding errors, which
+        makes PPO's first probability ratio exactly 1.
         """
         return self._token_outputs(exchanges, batch_size, partial(self.forward, **options))
 

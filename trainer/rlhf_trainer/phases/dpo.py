@@ -21,7 +21,10 @@ from rlhf_trainer.storage.fence import Fence
 
 
 class ReferenceLogprobs(PlainState):
-    """The reference's log-probs of each row's two responses. Checkpoints hold them: the weights have moved on."""
+    """The reference's log-probs of each row's two responses.
+
+    They are saved in checkpoints, because the reference is the policy before training and is not kept in memory.
+    """
 
     def __init__(self, rows: int, is_leader: bool) -> None:
         self.values, self._is_leader = torch.zeros(rows, 2), is_leader
@@ -72,7 +75,7 @@ class DpoPhase:
         return NOTHING_KEPT
 
     def _compute_reference(self) -> None:
-        """Scores the rows that the run will reach, in the batches that it will use, since equal shapes round alike."""
+        """Scores the rows that the run will reach. Using training's own batches gives the same rounding errors."""
         first_epoch = -(-len(self._train) // self._settings.batch_size)
         for step in reversed(range(1, min(self.total_steps, first_epoch) + 1)):
             rows = self._order.batch(step)

@@ -73,7 +73,7 @@ class PpoPhase:
         taken_at, tokens = time.perf_counter(), sum(episode.exchange.size for episode in episodes)
 
         settings = self._settings_for(step, episodes)
-        prepared = self._prepare(episodes, settings)
+        prepared = self._prepare(episodes, step, settings)
         if prepared.violation:
             return StepResult(prepared.metrics, tokens, prepared.violation)
         prepared_at = time.perf_counter()
@@ -136,13 +136,13 @@ class PpoPhase:
             longest_response=self._context.spec.data.max_response_tokens,
         )
 
-    def _prepare(self, episodes: list[Episode], settings: StepSettings) -> _Prepared:
+    def _prepare(self, episodes: list[Episode], step: int, settings: StepSettings) -> _Prepared:
         """Scores the episodes, checks the guards, and estimates each token's advantage."""
         rollout = score_episodes(self._models, episodes, self._mini_batch_size, settings.trains_actor)
         metrics = rollout.metrics()
         if violation := find_breach(self._ppo.guards, metrics.get("kl", 0.0), metrics["entropy"]):
             return _Prepared([], metrics, violation)
-        self._best.offer(self._weights.local(), metrics["reward"], steps=episodes[0].policy_version)
+        self._best.offer(self._weights.local(), metrics["reward"], steps=step - 1)
         rollout = with_critic(self._models, rollout, self._mini_batch_size)
         rewards = self._token_rewards(rollout, self._kl.coefficient - settings.kl_in_loss)
         estimate = ESTIMATORS[self._ppo.advantage](rollout, rewards, self._ppo)
@@ -153,7 +153,7 @@ class PpoPhase:
         self._moments.update(scores)
         deviation, dense = self._moments.deviation, rollout.scores.dense
         shaped = shape_scores(scores, ended, self._moments.mean, deviation, self._ppo.score)
-        if dense is not None:  # what was given for a masked token goes to the response's last trained token
+        if dense is not None:  # the reward of a token outside the loss mask moves to the last trained token
             dense = only_trained(dense, rollout.exchanges) * score_scale(deviation, self._ppo.score)
         return token_rewards(shaped, rollout.log_ratios, rollout.lengths, kl_coefficient, dense)
 

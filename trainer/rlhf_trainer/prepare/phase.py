@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,9 @@ from rlhf_trainer.schedule import ppo_steps
 from rlhf_trainer.telemetry.wandb import check_tracking
 
 logger = logging.getLogger(__name__)
+
+# A held-out SFT prompt with more turns than the first number is shown in samples.jsonl by its newest turns only.
+MAX_NOTED_TURNS, NOTED_TURNS_PAST_MAX = 256, 7
 
 
 def prepare(request: PhaseRequest) -> Report:
@@ -176,4 +179,9 @@ class _Tables:
         """Returns the metadata to store beside the row's tokens, for reward functions and for samples.jsonl."""
         if self.use in ("ppo", "eval"):
             return to_note(row.prompt) | {"columns": {name: row.columns.get(name) for name in self.columns}}
-        return to_note(row.prompt) if self.use in ("sft", "dpo") and table == "eval" else None
+        if table != "eval" or self.use not in ("sft", "dpo"):
+            return None
+        # SFT makes a sample of each assistant turn, so whole prompts would take room quadratic in the turns.
+        if self.use == "sft" and not isinstance(row.prompt, str) and len(row.prompt.turns) > MAX_NOTED_TURNS:
+            return to_note(replace(row.prompt, turns=row.prompt.turns[-NOTED_TURNS_PAST_MAX:]))
+        return to_note(row.prompt)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -55,7 +56,8 @@ def keywords(completions: Sequence[Completion]) -> dict[str, list[Any]]:
     """
     prompts = [as_given(item.prompt) for item in completions]
     return {
-        **{column: [item.columns[column] for item in completions] for column in completions[0].columns},
+        # The responses to a prompt share their row, and a function may change a list that it is given.
+        **{column: [deepcopy(item.columns[column]) for item in completions] for column in completions[0].columns},
         "prompts": prompts,
         "completions": [
             item.text if isinstance(prompt, str) else [{"role": "assistant", "content": item.text}]

@@ -73,7 +73,10 @@ class Service:
                     return [scores[index] for index in range(len(share))]
                 if time.monotonic() > due:
                     late = next(batch for request, batch in asked.items() if request in waiting)
-                    raise Unreachable(f"{self._who} had not scored all within {self._patience:g} s{_about(late)}")
+                    raise Unreachable(
+                        f"{self._who} had not scored all of the step's responses within {self._patience:g} s"
+                        f"{_about(late)}"
+                    )
                 if not self._beat():
                     raise Cancelled
         finally:

@@ -113,6 +113,7 @@ class Rewards:
             except (PhaseError, Cancelled) as error:
                 own = [error] * len(indices)
             scores = ranks.merge(dict(zip(indices, own, strict=True)))
+            ranks.heartbeat.beat()  # a rank with no share has only waited, and the next reward may take as long
             if failure := next((score for score in scores if isinstance(score, Exception)), None):
                 raise failure
             return scores

@@ -17,7 +17,7 @@ class DistributedGenerator:
     def __init__(
         self, local: Generator, ranks: Ranks, whole_weights: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        """`whole_weights` makes the weights of `local` whole while it samples, which they are not under ZeRO-3."""
+        """`whole_weights` is a context manager that gathers the ZeRO-3 shards of `local` while it samples."""
         self._local, self._ranks, self._whole_weights = local, ranks, whole_weights
 
     def generate(self, requests: Sequence[Request]) -> list[Response]:

@@ -1,6 +1,7 @@
 """How the launcher watches the ranks on its node: stop signals, the grace period, failures and the hang watchdog."""
 
 import logging
+import math
 import os
 import signal
 import time
@@ -30,6 +31,7 @@ class Ending:
     interrupted: bool = False  # the launcher received a stop signal
     out_of_grace: bool = False  # the ranks were killed because checkpoint.graceSeconds had passed
     hung: bool = False  # the ranks were killed because no heartbeat came for stallTimeoutSeconds
+    never_started: bool = False  # the ranks were killed because the first heartbeat did not come in time
 
 
 class Supervisor:
@@ -52,18 +54,22 @@ class Supervisor:
         scratch: Scratch,
         log: int,
         ranks: Sequence[Mapping[str, str]] = ({},),
+        start_seconds: float = math.inf,
     ) -> Ending:
-        """Runs `command` once for each entry of `ranks`, which holds that rank's own environment variables."""
+        """Runs `command` once for each entry of `ranks`, which holds that rank's own environment variables.
+
+        The first heartbeat comes after the rendezvous, which may wait for other nodes. It is due in `start_seconds`.
+        """
         with ExitStack() as started:
             processes = [
                 started.enter_context(closing(start_rank(command, {**environment, **own}, log))) for own in ranks
             ]
-            return self._watch(processes, scratch)
+            return self._watch(processes, scratch, time.monotonic() + start_seconds)
 
-    def _watch(self, processes: list[RankProcess], scratch: Scratch) -> Ending:
+    def _watch(self, processes: list[RankProcess], scratch: Scratch, start_by: float) -> Ending:
         heartbeats: dict[int, float] = {}
         progressed_at = noted_at = time.monotonic()
-        exit_code, kill_at = 0, float("inf")
+        exit_code, kill_at = 0, math.inf
         while True:
             now, exit_codes = time.monotonic(), [process.poll() for process in processes]
             if not exit_code and (exit_code := next(filter(None, exit_codes), 0)):
@@ -74,8 +80,10 @@ class Supervisor:
                 return Ending(exit_code, interrupted=bool(self._signalled_at))
             if ending := self._obey_stop_signal(scratch, now):
                 return ending
-            # The first heartbeat comes after the rendezvous, which may wait for other nodes to be scheduled.
-            if (latest := scratch.heartbeats()) != heartbeats or not latest:
+            latest = scratch.heartbeats()
+            if not (latest or heartbeats or exit_code) and now > start_by:
+                return Ending(-signal.SIGKILL, never_started=True)
+            if latest != heartbeats or not latest:
                 heartbeats, progressed_at = latest, now
             elif now > progressed_at + self._stall_seconds and not (self._signalled_at or exit_code):
                 _print_stacks(scratch)

@@ -32,6 +32,6 @@ def describe_disk_error(error: BaseException, run_folder: Path) -> str | None:
     # Matched by its text, because safetensors and tokenizers wrap the OSError in exceptions of their own.
     cause = next((cause for cause in _CAUSES if cause in str(error)), None)
     return cause and (
-        f"Cannot write to {run_folder}: {cause}. The last checkpoint is whole. "
-        "Make the disk writable, free some space or lower spec.checkpoint.keep, and the phase will resume from it."
+        f"Cannot write to {run_folder}: {cause}. Nothing that was saved before is damaged. "
+        "Make the disk writable, free some space or lower spec.checkpoint.keep, and the phase will resume."
     )

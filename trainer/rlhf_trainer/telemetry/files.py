@@ -56,10 +56,10 @@ class StepFiles:
         if not self._files[EVENTS].written.size:
             self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         (board := self._fence.new_path()).mkdir()
-        self._staged[EVENTS].rename(board / self._files[EVENTS].target.name)
         self._fence.remove(self._folder.tensorboard)
         self._fence.publish(board, self._folder.tensorboard)
-        for name in (METRICS, SAMPLES):
+        # The folder is published empty, because some network volumes cannot rename a folder with an open file in it.
+        for name in (EVENTS, METRICS, SAMPLES):
             self._fence.publish(self._staged[name], self._files[name].target)
 
     def append(self, step: int, metrics: dict[str, float | None], samples: list[dict[str, Any]]) -> None:
