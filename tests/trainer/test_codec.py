@@ -168,8 +168,10 @@ def test_the_text_that_is_tokenised_grows_linearly_with_the_turns(codec, monkeyp
 def test_a_template_that_requires_the_system_turn_gets_it_in_every_window(codec):
     strict = "{% if messages[0].role != 'system' %}{{ raise_exception('no system turn') }}{% endif %}" + TEMPLATE
     row = conversation_row(random.Random(0), 12, (2, 3), system=True)
-    found = encoded(codec(chatTemplate=strict, maxPromptTokens=20), row)
-    assert found == encoded(codec(chatTemplate=TEMPLATE, maxPromptTokens=20), row)
+    settings = {"maxPromptTokens": 20, "systemPrompt": "good film"}
+    assert encoded(codec(chatTemplate=strict, **settings), row) == encoded(
+        codec(chatTemplate=TEMPLATE, **settings), row
+    )
 
 
 def test_a_turn_that_the_template_refuses_drops_the_row_even_if_it_is_cut_away(codec):

@@ -46,8 +46,5 @@ class GrowingPrompts:
     def _tokens_added(self, prompt: Conversation) -> int:
         """Returns how many tokens `prompt` has more than the previous prefix, measured from that prefix's last turn."""
         tail = prompt.turns[self._previous_turns - 1 :]
-        system = prompt.turns[:1] if prompt.turns[0][0] == "system" else ()  # some templates require it
-        before, after = (
-            len(self._tokenizer.framed(replace(prompt, turns=system + turns))) for turns in (tail[:1], tail)
-        )
+        before, after = (len(self._tokenizer.framed(replace(prompt, turns=turns))) for turns in (tail[:1], tail))
         return after - before
