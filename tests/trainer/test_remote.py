@@ -39,6 +39,7 @@ def hub(shared_base, monkeypatch):
     with servers.http_server(hub := servers.Hub({"pairs.jsonl": (shared_base / "pairs.jsonl").read_bytes()})) as url:
         for name, value in {"HF_ENDPOINT": url, "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setitem(harness.LAUNCH_VARIABLES, "HF_HUB_OFFLINE", "0")
         yield hub
 
 
