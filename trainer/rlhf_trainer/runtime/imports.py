@@ -28,7 +28,7 @@ def _import_transformers_models() -> None:
 
     folder = Path(import_utils.__file__).parents[1] / "models"
     scan = import_utils.create_import_structure_from_path
-    import_utils.create_import_structure_from_path = lambda _: scan(folder)  # type: ignore[assignment]
+    import_utils.create_import_structure_from_path = lambda _: scan(folder)
     try:
         importlib.import_module("transformers.models")
     finally:
