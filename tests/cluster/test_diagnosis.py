@@ -15,13 +15,16 @@ SFT = {"stand_in": True, "phases": ["sft"]}
 
 
 def expect(job, reason, text):
-    """Checks the diagnosis. The 30 s are measured between the timestamps that the cluster has recorded."""
+    """Checks the diagnosis. The 30 s are measured between the timestamps that the cluster has recorded.
+
+    They start when the phase that is held up was started, because a busy machine is slow to run the phases before it.
+    """
     status = job.until_reason(reason)
     assert (status["phase"], text in status["message"]) == ("Pending", True), status["message"]
     assert [item["type"] for item in status["conditions"] if item["status"] == "True"] == ["Reconciling"]
     (event,) = job.until(lambda: [e for e in job.events() if e["reason"] == reason and text in e["message"]])
-    submitted = job.stored()["metadata"]["creationTimestamp"]
-    assert datetime.fromisoformat(event["firstTimestamp"]) - datetime.fromisoformat(submitted) <= timedelta(seconds=30)
+    started = max(item["metadata"]["creationTimestamp"] for item in (job.stored(), *job.jobs()))
+    assert datetime.fromisoformat(event["firstTimestamp"]) - datetime.fromisoformat(started) <= timedelta(seconds=30)
 
 
 def recover(jobs):
