@@ -234,8 +234,9 @@ def test_public_data_as_it_is(tmp_path, name):
     columns = {"prompt": "question", "response": "answer"} if "gsm8k" in name else {}
     phase = "dpo" if longer_wins else "ppo" if "prompts" in name else "sft"
     data = {"sources": [{"path": str(file), "columns": columns}], "maxPromptTokens": 256, "maxResponseTokens": 768}
+    data["chatTemplate"] = TEMPLATE
     judge = {"rewards": [{"name": "unused", "url": "http://127.0.0.1:1"}], "critic": {"shared": True}}
-    run = harness.prepare(tmp_path, model="HuggingFaceTB/SmolLM2-135M-Instruct", phases=[phase], data=data, ppo=judge)
+    run = harness.prepare(tmp_path, model="distilbert/distilgpt2", phases=[phase], data=data, ppo=judge)
     findings, dropped = run.folder("prepare").read_findings(), harness.read_lines(run.folder("prepare").dropped_rows)
     (source,) = findings.sources
     assert source.rows == rows
