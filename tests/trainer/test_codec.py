@@ -94,8 +94,8 @@ def test_a_broken_template_is_refused(codec):
 
 
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(codec):
-    built = codec(chatTemplate="{{ 'good' if strftime_now('%F') == '2026-01-01' else 'bad' }}")
-    assert words(built, built.prompt("film")[0]) == "good"
+    built = codec(chatTemplate="{{ messages[0].content if strftime_now('%F') == '2026-01-01' else 'bad' }}")
+    assert words(built, built.prompt("film")[0]) == "film"
 
 
 def test_a_cut_never_leaves_half_a_character(tmp_path):

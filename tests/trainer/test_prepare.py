@@ -372,6 +372,7 @@ def test_an_empty_prompt_column_is_pointed_out(base):
 
 
 LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+LOOP_ON_ONE_ROW = "{{ messages[0].content }}{% if messages|length == 3 %}" + LOOP + "{% endif %}"
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="the memory limit needs Linux")
 
 
@@ -379,7 +380,7 @@ ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="the memory limit 
     ("template", "problem"),
     [
         pytest.param(LOOP, "did not finish", id="loop"),
-        pytest.param("{% if messages|length == 3 %}" + LOOP + "{% endif %}", "did not finish", id="loop on one row"),
+        pytest.param(LOOP_ON_ONE_ROW, "did not finish", id="loop on one row"),
         pytest.param("{{ 9 ** (9 ** 8) > 0 }}", "did not finish", id="constant"),
         pytest.param("{{ ('a' * 2 ** 30)|length }}", "needs more than 256 MiB", id="huge string", marks=ON_LINUX),
         pytest.param("{{ 'a ' * 500000 }}", "writes 1,000,000 characters", id="huge output"),
@@ -462,6 +463,17 @@ def test_mistakes_are_named(base, changes, error, message):
     (base / "broken.py").write_text("import no_such_package\n")
     with pytest.raises(error, match=message):
         harness.prepare(base, **changes)
+
+
+@pytest.mark.parametrize(
+    "template", ["chatml", "templates/qwen.jinja", "{% for m in messages %}{{ m.text }}{% endfor %}"]
+)
+def test_a_chat_template_that_leaves_out_the_prompt_is_refused(base, template):
+    with pytest.raises(InvalidSpec, match=r"^spec\.data\.chatTemplate leaves out the user's message"):
+        harness.prepare(base, phases=["sft"], data={"chatTemplate": template})
+    tiny.build_tokenizer(chat_template=template).save_pretrained(base / "model")
+    with pytest.raises(InvalidSpec, match=r"^The model's chat template leaves out the user's message"):
+        harness.prepare(base, "own-template", phases=["sft"])
 
 
 def test_real_review_pairs(tmp_path):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,13 @@ class ChatTokenizer:
         turns = [("user", prompt)] if isinstance(prompt, str) else list(prompt.turns)
         if not self.tokenizer.chat_template:
             tokens = self._plain(turns, isinstance(prompt, Conversation) and prompt.transcript)
+        elif self._template_ignores_prompt:
+            whose = "spec.data.chatTemplate" if self._settings.chat_template else "The model's chat template"
+            raise InvalidSpec(
+                f"{whose} leaves out the user's message, so the model would never see a prompt. Set "
+                "spec.data.chatTemplate to the Jinja text of a template that writes each message's content. "
+                "It does not take a template's name or a file's path."
+            )
         else:
             try:
                 # The template writes whatever opens a conversation, BOS included.
@@ -131,6 +138,11 @@ class ChatTokenizer:
         # A prompt cannot be empty: the response's first token is predicted from the token before it.
         bos = self.tokenizer.bos_token_id
         return tokens or [self.tokenizer.eos_token_id if bos is None else bos]
+
+    @cached_property
+    def _template_ignores_prompt(self) -> bool:
+        first, second = (self._render([("user", text)], add_generation_prompt=True) for text in ("?", _MARKER))
+        return first == second
 
     def _plain(self, turns: list[Turn], transcript: bool) -> list[int]:
         """Without a template, each exchange is prompt + response + EOS. A transcript keeps its speaker labels."""
