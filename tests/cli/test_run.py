@@ -21,7 +21,10 @@ JOB = "project/job.yaml"
 TRAINING = {"maxSteps": 2, "batchSize": 4}
 REWARDS = [{"name": "model", "phase": "reward"}, {"name": "probe", "function": "probe.py:score"}]
 PROBE = """
-import os, psutil
+import os, psutil, time
+
+if "NEVER_LOAD" in os.environ:
+    time.sleep(600)
 
 def score(prompts, **columns):
     if "CRASH" in os.environ:
@@ -215,8 +218,9 @@ def test_on_a_terminal_a_bar_shows_a_second_run_is_refused_and_ctrl_c_stops_the_
 
 
 def test_sigterm_as_a_phase_starts(rlhf, run_folder, tmp_path):
-    write_job(tmp_path, sft={"maxSteps": 10**6})
+    # A forked rank can take its first step before the signal arrives, so the reward's import holds it back.
+    write_job(tmp_path, ppo={"maxSteps": 3}, env=[{"name": "NEVER_LOAD", "value": "1"}])
     process = rlhf.start("run", JOB)
-    next(line for line in process.stderr if line == "sft      started\n")
+    next(line for line in process.stderr if line == "ppo      started\n")
     process.terminate()
-    assert "Stopped by SIGTERM during sft, before its first checkpoint" in rlhf.finish(process, exits=143).stderr
+    assert "Stopped by SIGTERM during ppo, before its first checkpoint" in rlhf.finish(process, exits=143).stderr
