@@ -52,6 +52,8 @@ RECIPES = {
     # With one mini-batch, the first update reuses the passes that scored it, unless they exceed microBatchTokens.
     "reused": {"ppo": REUSING},
     "reused adapters": {"ppo": {**REUSING, **ADAPTERS, "critic": {"shared": True, "warmupSteps": 1}}},
+    # With one update and no KL in the reward, the updates' own passes score the responses.
+    "one pass": {"ppo": {"miniBatchSize": 4, "kl": {"applyTo": "loss"}}},
 }
 
 
@@ -91,6 +93,7 @@ SHAPES = [
     shape("full", 3, zeroStage=1),
     shape("full", 3, microBatchTokens=20, gradientCheckpointing=True),
     shape("full", 3, zeroStage=3),
+    shape("one pass", 3, zeroStage=3, microBatchTokens=1),  # two ranks end with a dummy pass
 ]
 
 

@@ -33,6 +33,11 @@ class Runner:
     def ranks(self) -> Ranks:
         return self._ranks
 
+    @property
+    def is_dummy_pass(self) -> bool:
+        """Whether the micro-batch under way only keeps this rank in step, so that its results must be dropped."""
+        return self._is_dummy_pass
+
     def forward(self, exchanges: Sequence[Exchange], **options: Any) -> Any:
         batch = Packed.of(exchanges, self._ranks.device)
         if not self._is_dummy_pass:

@@ -41,16 +41,14 @@ def value_and_accumulate(
     critic: Learner, rollout: Rollout, rewards: Tensor, ppo: Ppo
 ) -> tuple[Rollout, dict[str, float]]:
     """Accumulates the critic's gradients. Returns the rollout with the values that this pass gave, and its metrics."""
-    values, unseen = torch.zeros_like(rewards), torch.ones(len(rewards), dtype=torch.bool)
+    values = torch.zeros_like(rewards)
 
     def complete(items: list[Experience], outputs: Tensor) -> list[Experience]:
         places, lengths = list(map(_place, items)), [item.exchange.trained_tokens for item in items]
-        if not unseen[places[0]].any():  # a dummy pass
-            return items
         own_rewards = torch.cat([rewards[place] for place in places])
         _, returns = generalized_advantages(own_rewards, outputs[0], lengths, ppo.gamma, ppo.lambda_)
         for place, part in zip(places, outputs[0].split(lengths), strict=True):
-            values[place], unseen[place] = part, False
+            values[place] = part
         parts = zip(items, places, returns.split(lengths), strict=True)
         return [replace(item, values=values[place], returns=part) for item, place, part in parts]
 
@@ -61,9 +59,9 @@ def value_and_accumulate(
 
 
 def _place(item: Experience) -> slice:
-    """Returns where the item is in the rollout's [own tokens], which is nowhere for another rank's."""
-    first = item.first_token
-    return slice(0) if first is None else slice(first, first + item.exchange.trained_tokens)
+    """Returns where the item is in the rollout's [own tokens]."""
+    assert item.first_token is not None, "only a dummy pass reads another rank's response"
+    return slice(item.first_token, item.first_token + item.exchange.trained_tokens)
 
 
 class SinglePass:
@@ -74,7 +72,6 @@ class SinglePass:
         self._rollout, self._correction, self._teacher = rollout, models.correction, ppo.teacher
         self._sampled = sampled_logprobs(episodes, rollout.held) if models.correction else None
         self._logprobs, self._entropies = torch.zeros(2, len(rollout.logprobs))
-        self._unseen = torch.ones(len(rollout.logprobs), dtype=torch.bool)
 
     def complete(self, items: list[Experience], outputs: Tensor) -> list[Experience]:
         (logprobs, entropies), lengths = outputs, [item.exchange.trained_tokens for item in items]
@@ -89,9 +86,7 @@ class SinglePass:
 
     def _completed(self, item: Experience, logprobs: Tensor, entropies: Tensor) -> Experience:
         item, own = replace(item, logprobs=logprobs), _place(item)
-        if not self._unseen[own].any():  # a dummy pass
-            return item
-        self._logprobs[own], self._entropies[own], self._unseen[own] = logprobs, entropies, False
+        self._logprobs[own], self._entropies[own] = logprobs, entropies
         if self._correction and self._sampled is not None:
             ratios = bounded_log_ratios(logprobs, self._sampled[own]).exp()
             item = replace(item, importance=importance_weights(ratios, self._correction))

@@ -72,6 +72,7 @@ class Experience:
 
 
 # Takes a micro-batch and a model's outputs for it [outputs, trained tokens], and returns it with those filled in.
+# It is not called in a dummy pass, so each item is this rank's own, and comes once.
 Complete = Callable[[list[Experience], Tensor], list[Experience]]
 # The metrics of each model whose gradients for the step's only update are already there.
 Accumulated = dict[Literal["actor", "critic"], dict[str, float]]
@@ -196,7 +197,7 @@ def _actor_terms(
         with_entropy=ppo.entropy_coefficient > 0 or complete is not None,
         values_train_trunk=settings.trains_actor,
     )
-    if complete:
+    if complete and not actor.is_dummy_pass:
         items = complete(items, torch.stack([logprobs, entropies]).detach().cpu())
     old_logprobs = _pack([item.logprobs for item in items], logprobs)
     advantages = _pack([item.advantages for item in items], logprobs)
@@ -227,7 +228,7 @@ def _importance(item: Experience) -> Tensor:
 
 def _critic_terms(critic: Learner, items: list[Experience], ppo: Ppo, complete: Complete | None) -> LossOutput:
     values = critic.forward([item.exchange for item in items], before_tokens=True)
-    if complete:
+    if complete and not critic.is_dummy_pass:
         items = complete(items, values.detach().cpu()[None])
     return _value_terms(values, items, ppo)
 
