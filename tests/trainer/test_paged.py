@@ -24,8 +24,9 @@ from rlhf_trainer.rollout.cache import KeptPrefix
 from rlhf_trainer.rollout.decoders import CachedDecoder
 from rlhf_trainer.rollout.engine import RolloutEngine
 from rlhf_trainer.rollout.generator import Request
-from rlhf_trainer.rollout.paged import cpu_kernels, fused, setup
+from rlhf_trainer.rollout.paged import checks, cpu_kernels, fused, setup
 from rlhf_trainer.rollout.paged.decoder import PagedDecoder
+from rlhf_trainer.rollout.paged.fused import merged_weight
 from rlhf_trainer.rollout.paged.kernels import FlashKernels, Kernels
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="a CPU's kernels for pages need gcc")
@@ -158,7 +159,7 @@ def test_the_pool_takes_most_of_the_free_memory_and_goes_with_the_rollout(base, 
 @pytest.mark.parametrize("free", [None, 10**8], ids=["beside the weights", "merged"])
 def test_adapters_count_and_so_do_their_new_versions(tmp_path, free, monkeypatch):
     monkeypatch.setattr(engine, "unreserved_bytes", lambda _: free)
-    merges, merged_weight = [], fused.merged_weight
+    merges = []
     monkeypatch.setattr(fused, "merged_weight", lambda *given: merges.append(1) or merged_weight(*given))
     folder = tiny.write_model(tmp_path, "qwen2")
     model = load_policy(folder, torch.float32, Lora(rank=2, alpha=6)).model.requires_grad_(False)
@@ -186,8 +187,31 @@ def test_merging_in_bf16_keeps_a_change_that_is_smaller_than_the_rounding():
         return float(((merged.float() - weight) * change).sum() / change.square().sum())
 
     assert kept((weight + change).bfloat16()) < 0.1
-    assert kept(fused.merged_weight(weight, down, up)) == pytest.approx(1, abs=0.03)
-    assert torch.equal(fused.merged_weight(weight, down, 0 * up), weight)
+    assert kept(merged_weight(weight, down, up)) == pytest.approx(1, abs=0.03)
+    assert torch.equal(merged_weight(weight, down, 0 * up), weight)
+
+
+def to_the_nearest(weight, down, up):
+    return (weight + up @ down).to(weight.dtype)
+
+
+def with_an_outlier(weight, down, up):
+    return merged_weight(weight, down, up).index_put_((torch.tensor(0),) * 2, weight[0, 0] + 0.1)
+
+
+@pytest.mark.parametrize(
+    ("merge", "is_sound"), [(merged_weight, True), (to_the_nearest, False), (with_an_outlier, False)]
+)
+def test_faulty_merging_is_turned_off(base, monkeypatch, capsys, merge, is_sound):
+    monkeypatch.setattr(engine, "unreserved_bytes", lambda _: 10**8)
+    monkeypatch.setattr(checks, "merged_weight", merge)
+    merges = []
+    monkeypatch.setattr(fused, "merged_weight", lambda *given: merges.append(1) or merged_weight(*given))
+    model = load_policy(base / "model", torch.bfloat16, Lora(rank=2)).model.requires_grad_(False)
+    RolloutEngine(model, [], 64).sample(PROMPTS, DRAWS, 1.0)
+    assert bool(merges) == is_sound
+    warned = [line.startswith("LoRA is not merged") for line in warnings_in(capsys.readouterr().out)]
+    assert warned == ([] if is_sound else [True])
 
 
 def without_table(*arguments, block_table, **options):

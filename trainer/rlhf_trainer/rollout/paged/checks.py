@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_trainer.rollout.paged.fused import FusedTrunk
+from rlhf_trainer.rollout.paged.fused import FusedTrunk, merged_weight
 from rlhf_trainer.rollout.paged.kernels import Kernels, PagedRows
 from rlhf_trainer.rollout.paged.layouts import LayerShape, PagedKv
 from rlhf_trainer.rollout.paged.passes import Passes, Unread
@@ -15,6 +15,9 @@ from rlhf_trainer.rollout.paged.passes import Passes, Unread
 # Errors as a fraction of the result's norm, by the dtype's size. A wrong mask or position gives an error of about 1.
 ATTENTION_TOLERANCE = {4: 1e-4, 2: 0.03}
 LAYERS_TOLERANCE = {4: 1e-3, 2: 0.1}
+# The share of an adapter's change that merging may lose or add. Rounding to the nearest bf16 loses over 0.9.
+MERGING_TOLERANCE = 0.1
+BF16_STEP = 2**-6  # between two neighbouring values from 2 to 4, which the largest merged weights reach
 
 
 def check_attention(model: Any, shapes: Sequence[LayerShape], kernels: Kernels) -> str:
@@ -51,6 +54,21 @@ def check_fused_layers(model: Any, shapes: Sequence[LayerShape], kernels: Kernel
         logits = (passes.decode(table, tokens, positions, kernels.page_tokens) for passes in (fused, own))
         # The median, since in 16 bits rounding may send one token to another expert.
         return bool(_errors(*logits).median() <= LAYERS_TOLERANCE[model.dtype.itemsize])
+
+    return _problem(agrees)
+
+
+def check_merging(model: Any) -> str:
+    """Merges a change that is far below bf16's rounding. The model's own adapters would not do: a new one is zero."""
+    generator = torch.Generator().manual_seed(0)
+    weight = (1 + torch.rand(512, 512, generator=generator)).to(model.dtype)
+    down, up = torch.randn(1, 512, generator=generator), 5e-4 * torch.randn(512, 1, generator=generator)
+    change = up @ down
+
+    def agrees() -> bool:
+        merged = merged_weight(*(part.to(model.device) for part in (weight, down, up))).cpu().float()
+        kept = ((merged - weight) * change).sum() / change.square().sum()
+        return bool((merged - weight - change).abs().max() <= BF16_STEP and (kept - 1).abs() <= MERGING_TOLERANCE)
 
     return _problem(agrees)
 

@@ -8,7 +8,7 @@ import torch
 
 from rlhf_trainer.rollout.cache import DRAW_BYTES, MAX_SLOTS
 from rlhf_trainer.rollout.graphs import Capture
-from rlhf_trainer.rollout.paged.checks import check_attention, check_fused_layers
+from rlhf_trainer.rollout.paged.checks import check_attention, check_fused_layers, check_merging
 from rlhf_trainer.rollout.paged.cpu_kernels import compile_kernels
 from rlhf_trainer.rollout.paged.decoder import PagedDecoder
 from rlhf_trainer.rollout.paged.fused import FusedTrunk, can_fuse, merged_bytes
@@ -47,6 +47,7 @@ class Paging:
     shapes: list[LayerShape]
     kernels: Kernels
     fuses: bool
+    may_merge: bool
 
     @classmethod
     def checked(cls, model: Any, kernels: Kernels) -> "Paging | None":
@@ -56,7 +57,11 @@ class Paging:
             return None
         if problem := check_fused_layers(model, shapes, kernels) if can_fuse(model) else "":
             logger.warning(f"Fused layers are off, so sampling is slower: {problem}")
-        return cls(model, shapes, kernels, can_fuse(model) and not problem)
+        fuses = can_fuse(model) and not problem
+        may_merge = fuses and model.dtype != torch.float16 and merged_bytes(model) > 0
+        if problem := check_merging(model) if may_merge else "":
+            logger.warning(f"LoRA is not merged for decoding, so sampling is slower: {problem}")
+        return cls(model, shapes, kernels, fuses, may_merge and not problem)
 
     def decoder(
         self, responses: int, capacity: int, prefill_tokens: int, capture: Capture | None, free: int | None
@@ -68,7 +73,7 @@ class Paging:
         if free is not None:
             draw_bytes = DRAW_BYTES * model.config.get_text_config().vocab_size
             slots = min(slots, max(_coarse(int(free * DRAWS_SHARE) // draw_bytes), 1))
-            merges = self.fuses and model.dtype != torch.float16 and merged_bytes(model) <= free * MERGED_SHARE
+            merges = self.may_merge and merged_bytes(model) <= free * MERGED_SHARE
             room = int(free * USED_SHARE) - slots * draw_bytes - merges * merged_bytes(model)
             room -= _prefill_bytes(model, min(max(prefill_tokens, capacity), slots * capacity))
             fitting = room // (page_tokens * token_elements(self.shapes) * model.dtype.itemsize)
