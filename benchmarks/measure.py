@@ -37,7 +37,7 @@ def measure(arguments, has_begun=lambda: False, look=lambda: None, **options):
             marks = [_high_water_kib(process) for process in _counted_processes(command)]
             peak = max(peak, sum(marks))
             # A forked rank descends from the fork server, not from its launcher, but only one phase runs at a time.
-            for launcher in set(command.children()) - set(_running(command.children(), "rlhf_trainer.fork_server")):
+            for launcher in _launchers(command, arguments):
                 largest[launcher.pid] = max(largest.get(launcher.pid, 0), *marks)
         look()
         if not begun and has_begun():
@@ -47,6 +47,11 @@ def measure(arguments, has_begun=lambda: False, look=lambda: None, **options):
         raise subprocess.CalledProcessError(command.returncode, arguments)
     peaks = {"peak_mib": peak // 1024, "last_rank_peak_mib": [0, *largest.values()][-1] // 1024}
     return {"seconds": round(time.monotonic() - started, 1), **peaks, **begun}
+
+
+def _launchers(command, arguments):
+    """Returns the command's forks. "All but the fork server" would not do: while that exits, it has no command line."""
+    return [child for child in command.children() if child.cmdline() == list(map(str, arguments))]
 
 
 def _counted_processes(command):
