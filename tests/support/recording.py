@@ -6,7 +6,7 @@ SOURCE = """
 import json, os
 
 def score(prompts, completions, completion_ids, **columns):
-    with open({log!r} + os.environ["RANK"], "a") as log:
+    with open({log!r} + os.environ.get("RANK", "-of-a-worker"), "a") as log:
         log.write(json.dumps(list(zip(prompts, completion_ids))) + "\\n")
     return [{expression} for text, ids in zip(completions, completion_ids)]
 """
