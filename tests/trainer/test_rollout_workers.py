@@ -29,7 +29,11 @@ def score(completion_ids, step, **_):
     return [{expression} for ids in completion_ids]
 """
 GRADED, RARE, NOISY = "sum(ids) % 7 - 2.5", "float(sum(ids) % 5 == 0)", "sum(ids) % 7 + random.random()"
-KILL_THE_WORKER = "once(); os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)"
+KILL_THE_WORKER = """
+if not (HERE / 'killed').exists():
+    (HERE / 'killed').touch(); os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)
+while not (HERE / 'given-up').exists(): time.sleep(0.05)
+"""
 HOLD = "(HERE / 'held').write_text(str(os.getppid()))\nwhile (HERE / 'hold').exists(): time.sleep(0.05)"
 VARIANTS = {
     "lora": {"lora": {"rank": 2}},
@@ -92,12 +96,19 @@ def wait_until(condition, launch):
         time.sleep(0.05)
 
 
-def held_at(step, run, **changes):
+def held_at(step, run, kills_a_worker=False, **changes):
     """Returns a launch whose learner has made the steps before `step`, and waits for a reward that is held up."""
     base = run.prepared.base_folder
     (base / f"at-step-{step}").write_text(HOLD)
     (base / "hold").touch()
-    launch = run.launch("ppo", **changes).reach(step - 1)
+    if kills_a_worker:
+        (base / "at-step-1").write_text(KILL_THE_WORKER)
+    launch = run.launch("ppo", **changes)
+    if kills_a_worker:
+        # Until it is given up, the dead worker is dealt pieces, whose rewards could then queue behind the held one.
+        wait_until(lambda: "has stopped answering" in launch.log, launch)
+        (base / "given-up").touch()
+    launch.reach(step - 1)
     wait_until(lambda: (base / "held").exists() or launch.process.poll() is not None, launch)
     assert launch.process.poll() is None, launch.log
     return launch
@@ -122,8 +133,7 @@ def assert_same(found, expected):
 )
 def test_a_run_is_the_same_with_a_killed_worker_a_stop_and_another_number_of_workers(base, settings):
     expected = job(base, "on-the-rank", 0, **settings).train()
-    (base / "at-step-1").write_text(KILL_THE_WORKER)
-    first = held_at(4, job(base, "job", 1, **settings))
+    first = held_at(4, job(base, "job", 1, **settings), kills_a_worker=True)
     first.process.terminate()
     assert finished(first, Outcome.INTERRUPTED).steps == 3
     assert (len(workers_of(first)), first.log.count("Starting ppo as process")) == (2, 1)
