@@ -62,3 +62,23 @@ def test_a_plan_covers_each_item_once_in_equally_many_passes(sizes, ranks, budge
     assert all(len(indices) == 1 or sum(sizes[index] for index in indices) <= budget for indices in micro_batches)
     loads = [sum(sizes[index] for indices in plan for index in indices) for plan in plans]
     assert max(loads) - min(loads) <= max(sizes)
+
+
+def test_short_sequences_fill_the_room_beside_long_ones():
+    # Cut in order of length, they would take a fourth pass: 70, 60, 55 + 45, and 35 + 20.
+    assert plan_micro_batches([20, 70, 35, 60, 45, 55], 1, 100) == [[[5, 4], [3, 2], [1, 0]]]
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.integers(1, 100))
+def test_a_ranks_plan_is_first_fit_decreasing_with_the_light_passes_last(sizes, budget):
+    bins = []
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        fitting = [held for held in bins if sum(sizes[at] for at in [*held, index]) <= budget]
+        if fitting:
+            fitting[0].append(index)
+        else:
+            bins.append([index])
+    (plan,) = plan_micro_batches(sizes, 1, budget)
+    assert sorted(plan) == sorted(bins)
+    loads = [sum(sizes[index] for index in indices) for indices in plan]
+    assert loads == sorted(loads, reverse=True)

@@ -3,6 +3,7 @@
 Nothing here looks at a token's id: every position and every loss mask comes from lengths and recorded spans.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -160,6 +161,23 @@ def cut_by_tokens(indices: Sequence[int], sizes: Sequence[int], budget: int) -> 
     return runs
 
 
+def pack_by_tokens(indices: Sequence[int], sizes: Sequence[int], budget: int) -> list[list[int]]:
+    """Like `cut_by_tokens`, but smaller items fill the room that larger ones leave: first fit, decreasing.
+
+    The fullest batch comes first. The ranks wait for each other in every pass, so their light passes should coincide.
+    """
+    waiting = sorted(indices, key=lambda index: -sizes[index])[::-1]
+    batches = []
+    while waiting:
+        batch = [waiting.pop()]
+        room = budget - sizes[batch[0]]
+        while fitting := bisect_right(waiting, room, key=sizes.__getitem__):
+            batch.append(waiting.pop(fitting - 1))
+            room -= sizes[batch[-1]]
+        batches.append(batch)
+    return sorted(batches, key=lambda batch: -sum(sizes[index] for index in batch))
+
+
 def padded_tokens(lengths: Sequence[int]) -> int:
     return len(lengths) * max(lengths, default=0)
 
@@ -214,7 +232,7 @@ def plan_micro_batches(
     """
     shares = divide_among_ranks(sizes, ranks, continues)
     if padded_lengths is None:
-        plans = [cut_by_tokens(share, sizes, budget) for share in shares]
+        plans = [pack_by_tokens(share, sizes, budget) for share in shares]
     else:
         plans = [cut_by_padded_tokens(share, padded_lengths, budget) for share in shares]
     rounds = max(map(len, plans))
