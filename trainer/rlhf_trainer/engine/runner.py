@@ -27,20 +27,17 @@ class Runner:
         self._engine, self._ranks = engine, placement.ranks
         self._ranks.heartbeat.beat()
         self._budget, self._pads = placement.compute.micro_batch_tokens, not network.packs
-        self._cost, self._flops, self._is_dummy_pass = ModelCost(network.model), placement.flops, False
+        self._cost, self._flops = ModelCost(network.model), placement.flops
+        # Whether the micro-batch under way only keeps this rank in step, so that its results must be dropped.
+        self.is_dummy_pass = False
 
     @property
     def ranks(self) -> Ranks:
         return self._ranks
 
-    @property
-    def is_dummy_pass(self) -> bool:
-        """Whether the micro-batch under way only keeps this rank in step, so that its results must be dropped."""
-        return self._is_dummy_pass
-
     def forward(self, exchanges: Sequence[Exchange], **options: Any) -> Any:
         batch = Packed.of(exchanges, self._ranks.device)
-        if not self._is_dummy_pass:
+        if not self.is_dummy_pass:
             self._flops.total += self._cost.of_batch(batch, not self._pads, backward=torch.is_grad_enabled())
         return self._engine(batch, **options)
 
@@ -114,7 +111,7 @@ class Runner:
         """Yields this rank's micro-batches with their items' indices. A dummy pass has one item and no indices."""
         for indices in self._plans(items)[self._ranks.rank]:
             self._ranks.heartbeat.beat()
-            self._is_dummy_pass = not indices
+            self.is_dummy_pass = not indices
             yield indices, [items[index] for index in indices] or [min(items, key=lambda item: item.size)]
 
 
