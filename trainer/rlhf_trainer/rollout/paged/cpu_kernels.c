@@ -189,15 +189,14 @@ void attend(const Element *query, const Element *keys, const Element *values, co
   }
 }
 
-#ifndef BFLOAT16
 /* Matrix products with few rows. BLAS would first copy the weight into its own layout, which takes as long as the
  * product. These read the weight once, where it is, a tile of its rows at a time, and ask for the next tile meanwhile.
  * If the tiles do not divide the weight, the last one overlaps the one before it. */
 enum { DOT_TILE = 4, WIDE_TILE = 6 };
 
 /* For the fewest rows: each sum runs along the inputs. It asks for `asked` rows of the weight at `ahead`. */
-INLINE void dot_tile(const float *input, const float *weight, const float *ahead, long asked, Four bias, float *output,
-                     long inputs, long outputs, const int rows) {
+INLINE void dot_tile(const Element *input, const Element *weight, const Element *ahead, long asked, Four bias,
+                     Element *output, long inputs, long outputs, const int rows) {
   Vector sums[MOST_VECTORS][DOT_TILE] = {0};
   for (long i = 0; i < inputs; i += LANES) {
     for (long part = 0; part < asked; part++) __builtin_prefetch(ahead + i * asked + part * LANES, 0, 2);
@@ -205,27 +204,32 @@ INLINE void dot_tile(const float *input, const float *weight, const float *ahead
       UNROLL for (int out = 0; out < DOT_TILE; out++)
         sums[row][out] += load(input + row * inputs + i) * load(weight + out * inputs + i);
   }
-  UNROLL for (int row = 0; row < rows; row++) *(Four *)(output + row * outputs) = totals(sums[row]) + bias;
+  UNROLL for (int row = 0; row < rows; row++) {
+    Four results = totals(sums[row]) + bias;
+    UNROLL for (int out = 0; out < DOT_TILE; out++) output[row * outputs + out] = narrow(results[out]);
+  }
 }
 
-static void dot_product(const float *input, const float *weight, const float *bias, float *output, long rows,
+static void dot_product(const Element *input, const Element *weight, const Element *bias, Element *output, long rows,
                         long inputs, long outputs) {
   long passes = (rows + MOST_VECTORS - 1) / MOST_VECTORS;
 #pragma omp for schedule(static) nowait
   for (long tile = 0; tile < outputs; tile += DOT_TILE) {
     long out = MIN(tile, outputs - DOT_TILE);
+    Four offsets = {0};
+    if (bias) UNROLL for (int j = 0; j < DOT_TILE; j++) offsets[j] = widen(bias[out + j]);
     for (long pass = 0; pass < passes; pass++) {
       long first = rows * pass / passes, count = rows * (pass + 1) / passes - first;
       long ahead = DOT_TILE * pass / passes, asked = DOT_TILE * (pass + 1) / passes - ahead;
 #define DOT(ROWS)                                                                                                      \
   dot_tile(input + first * inputs, weight + out * inputs, weight + (out + 2 * DOT_TILE + ahead) * inputs, asked,       \
-           bias ? *(Four *)(bias + out) : (Four){0}, output + first * outputs + out, inputs, outputs,                  \
-           MIN(ROWS, MOST_VECTORS))
+           offsets, output + first * outputs + out, inputs, outputs, MIN(ROWS, MOST_VECTORS))
       count == 1 ? DOT(1) : count == 2 ? DOT(2) : count == 3 ? DOT(3) : DOT(4);
     }
   }
 }
 
+#ifndef BFLOAT16
 /* For more rows: each lane sums for another row. `columns` is the input transposed, [inputs, vectors]. */
 INLINE void wide_tile(const Vector *columns, const float *weight, const float *bias, float *output, long rows,
                       long inputs, long outputs, const int vectors) {
@@ -271,12 +275,15 @@ static void wide_product(const float *input, const float *weight, const float *b
     }
   }
 }
-
-/* `inputs` is a multiple of 16. `scratch` is for many rows, and holds the input with those rounded up likewise. */
-void linear(const float *input, const float *weight, const float *bias, float *output, float *scratch, long rows,
-            long inputs, long outputs, long threads) {
-#pragma omp parallel num_threads(threads) if (inputs * outputs > PARALLEL_WORK)
-  if (scratch) wide_product(input, weight, bias, output, (Vector *)scratch, rows, inputs, outputs);
-  else dot_product(input, weight, bias, output, rows, inputs, outputs);
-}
 #endif
+
+/* `inputs` is a multiple of 16. `scratch` is for many rows in float32, and holds the input with those rounded up likewise. */
+void linear(const Element *input, const Element *weight, const Element *bias, Element *output, float *scratch,
+            long rows, long inputs, long outputs, long threads) {
+#pragma omp parallel num_threads(threads) if (inputs * outputs > PARALLEL_WORK)
+#ifndef BFLOAT16
+  if (scratch) wide_product(input, weight, bias, output, (Vector *)scratch, rows, inputs, outputs);
+  else
+#endif
+    dot_product(input, weight, bias, output, rows, inputs, outputs);
+}

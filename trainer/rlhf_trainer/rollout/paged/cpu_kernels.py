@@ -20,6 +20,8 @@ _COMPILE = ("gcc", "-O2", "-march=native", "-fopenmp", "-ffp-contract=fast", "-f
 _DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 # The most rows for each of the two ways to multiply. With more than both, the copy that BLAS makes of a weight pays.
 DOT_ROWS, WIDE_ROWS = 24, 96
+# In bf16, torch uses the processor's bf16 instructions, which win once reading the weight is not the limit.
+_MOST_ROWS = {torch.float32: WIDE_ROWS, torch.bfloat16: 6}
 _TILE, _MOST_LANES = 6, 16
 _POINTER, _LONG, _DOUBLE = ctypes.c_void_p, ctypes.c_long, ctypes.c_double
 _PARAMETERS = {
@@ -54,8 +56,8 @@ class CpuKernels(Kernels):
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         self._library, self._dtype = library, dtype
         for name, parameters in _PARAMETERS.items():
-            if function := getattr(library, name, None):  # bf16 has no `linear`
-                function.argtypes, function.restype = parameters, None
+            function = getattr(library, name)
+            function.argtypes, function.restype = parameters, None
 
     def attend(self, layer: Layer, query: Tensor, stored: Tensor, rows: PagedRows) -> Tensor:
         (_, heads, width), output = query.shape, torch.empty_like(query)
@@ -72,8 +74,8 @@ class CpuKernels(Kernels):
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         (rows, width), outputs = inputs.shape, weight.shape[0]
-        fits = rows <= WIDE_ROWS and outputs >= _TILE and width % _MOST_LANES == 0 and weight.is_contiguous()
-        if not (fits and self._dtype == torch.float32):
+        fits = outputs >= _TILE and width % _MOST_LANES == 0 and weight.is_contiguous()
+        if not fits or rows > _MOST_ROWS[self._dtype]:
             return super().linear(inputs, weight, bias)
         output = inputs.new_empty(rows, outputs)
         scratch = inputs.new_empty(width, rows + -rows % _MOST_LANES) if rows > DOT_ROWS else None
