@@ -277,7 +277,7 @@ static void wide_product(const float *input, const float *weight, const float *b
 }
 #endif
 
-/* `inputs` is a multiple of 16. `scratch` is for many rows in float32, and holds the input with those rounded up likewise. */
+/* `inputs` is a multiple of 16. `scratch`, for many float32 rows, holds the input with those rounded up likewise. */
 void linear(const Element *input, const Element *weight, const Element *bias, Element *output, float *scratch,
             long rows, long inputs, long outputs, long threads) {
 #pragma omp parallel num_threads(threads) if (inputs * outputs > PARALLEL_WORK)
