@@ -19,7 +19,7 @@ from rlhf_api.runs import PhaseFolder
 from rlhf_cli.inspection import setup_of
 
 GPT2, LLAMA, NEOX = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
-FP32, TWO_RANKS = {"precision": "fp32", "zeroStage": 2}, {"precision": "fp32", "processesPerNode": 2}
+FP32, TWO_RANKS = {"precision": "fp32"}, {"precision": "fp32", "processesPerNode": 2}
 GRPO = {"advantage": "grpo", "samplesPerPrompt": 8}
 # Each case gives the model, the phase to measure, and that phase's settings.
 CASES = {
@@ -28,6 +28,7 @@ CASES = {
     "ppo, lora": (GPT2, "ppo", {"lora": {}}),
     "grpo, fp32": (GPT2, "ppo", {**GRPO, "compute": FP32}),
     "reward, fp32, ZeRO-0": (GPT2, "reward", {"compute": {**FP32, "zeroStage": 0}}),
+    "sft, bf16, ZeRO-0, 2 rows": (GPT2, "sft", {"batchSize": 2, "compute": {"precision": "bf16", "zeroStage": 0}}),
     "sft, fp32, two ranks": (GPT2, "sft", {"compute": TWO_RANKS}),
     "sft, fp32, two ranks, ZeRO-3": (GPT2, "sft", {"compute": {**TWO_RANKS, "zeroStage": 3}}),
     "llama sft, fp32": (LLAMA, "sft", {"compute": FP32}),
@@ -68,7 +69,8 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.cases:
         model, phase, settings = CASES[name]
-        manifest = write_manifest(folder, model, phase, settings, arguments.precision)
+        compute = {"precision": arguments.precision, "zeroStage": 2}
+        manifest = write_manifest(folder, model, phase, settings, compute=compute)
         for earlier in folder.glob(f"memory/{phase}-*"):
             shutil.rmtree(earlier)
         peak = run_measured(manifest, folder)["last_rank_peak_mib"]

@@ -348,7 +348,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -482,7 +482,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -700,7 +700,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -917,7 +917,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -1151,7 +1151,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -1855,7 +1855,7 @@ spec:
                             - fp16
                             - fp32
                           zeroStage:
-                            description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                            description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                             type: integer
                             minimum: 0
                             maximum: 3
@@ -2028,7 +2028,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -2366,7 +2366,7 @@ spec:
                     - fp16
                     - fp32
                   zeroStage:
-                    description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                    description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                     type: integer
                     minimum: 0
                     maximum: 3
@@ -2645,7 +2645,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3

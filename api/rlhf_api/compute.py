@@ -89,8 +89,8 @@ class Compute(Settings):
     """
     zero_stage: int | None = Field(None, ge=0, le=3)
     """The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2
-    would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or
-    `deepspeed` is set.
+    would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is
+    set.
     """
     offload: list[Literal["optimizer", "parameters", "frozen"]] = Field([], max_length=3)
     """The state to keep in host memory instead of on the GPU. optimizer: the optimizer state. parameters: the trained

@@ -99,6 +99,23 @@ def test_nothing_is_suggested_for_a_device_smaller_than_the_weights():
     assert smallest_change(*case("sft", 8), 8 * GIB) == []
 
 
+@pytest.mark.parametrize(
+    ("compute", "on_gpu", "ranks", "weight_bytes", "stage"),
+    [
+        pytest.param({}, False, 1, 4, 0, id="one CPU rank in fp32"),
+        pytest.param({}, False, 1, 2, 0, id="one CPU rank in bf16"),
+        pytest.param({}, False, 2, 2, 2, id="two ranks"),
+        pytest.param({}, True, 1, 2, 2, id="a GPU"),
+        pytest.param({"precision": "fp16", "gpusPerNode": 1}, False, 1, 2, 2, id="fp16"),
+        pytest.param({"offload": ["optimizer"]}, False, 1, 2, 2, id="offload"),
+        pytest.param({"zeroStage": 1}, False, 1, 2, 1, id="a stage that is set"),
+    ],
+)
+def test_only_a_single_cpu_rank_starts_without_zero(compute, on_gpu, ranks, weight_bytes, stage):
+    spec = case("sft", ranks, compute=compute)[0]
+    assert Setup.of(spec, "sft", on_gpu=on_gpu, ranks=ranks, weight_bytes=weight_bytes).stage == stage
+
+
 def test_an_unset_stage_is_3_only_where_2_would_not_fit():
     unset, chosen = case("ppo", 32), case("ppo", 32, compute={"zeroStage": 2})
     assert [with_default_stage(*unset, gib * GIB).stage for gib in (40, 141)] == [3, 2]

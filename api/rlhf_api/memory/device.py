@@ -83,7 +83,8 @@ def _training(spec: Spec, phase: TrainingPhase, findings: Findings, setup: Setup
     gradients *= 4 / size if "data_types" in spec.compute_for(phase).deepspeed else 1  # added up in float32
     # ZeRO-2 holds a second shard of gradients: each further micro-batch's, and then a flat copy at the step.
     reducing = gradients + bucket + (trained * size * stepped if setup.stage == 2 else 0)
-    stepping = reducing + max(counts) * 4 * stepped
+    is_plain_on_cpu = (setup.on_gpu, setup.ranks, setup.stage) == (False, 1, 0)  # it converts a slice at a time, if any
+    stepping = reducing + (0 if is_plain_on_cpu else max(counts) * 4 * stepped)
     in_use = max(map(_parameters_in_use, models)) * size if setup.gathers else 0
     passing = reducing + in_use + pass_bytes(spec, phase, findings, setup)
     for teacher in teachers(spec, phase, findings):  # its layers may be far larger than the policy's

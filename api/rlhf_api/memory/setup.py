@@ -26,8 +26,8 @@ class Setup:
     @classmethod
     def of(cls, spec: Spec, phase: GangPhase, *, on_gpu: bool, ranks: int, weight_bytes: int) -> "Setup":
         compute, lora = spec.compute_for(phase), None if phase == "evaluate" else spec.training(phase).lora
-        # One rank has nothing to shard, and float32 needs no master weights. ZeRO's copies would only slow a CPU down.
-        is_plain = ranks == 1 and weight_bytes == 4 and not (on_gpu or compute.offload or compute.deepspeed)
+        # One rank has nothing to shard, so ZeRO's copies would only slow a CPU down. fp16 cannot do without ZeRO.
+        is_plain = ranks == 1 and not (on_gpu or compute.offload or compute.deepspeed or compute.precision == "fp16")
         stage = 0 if is_plain and compute.zero_stage is None else compute.stage
         sharding = stage, frozenset(compute.offload if on_gpu else ())
         return cls(

@@ -351,7 +351,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -485,7 +485,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -703,7 +703,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -920,7 +920,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -1154,7 +1154,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -1858,7 +1858,7 @@ spec:
                             - fp16
                             - fp32
                           zeroStage:
-                            description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                            description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                             type: integer
                             minimum: 0
                             maximum: 3
@@ -2031,7 +2031,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3
@@ -2369,7 +2369,7 @@ spec:
                     - fp16
                     - fp32
                   zeroStage:
-                    description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                    description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                     type: integer
                     minimum: 0
                     maximum: 3
@@ -2648,7 +2648,7 @@ spec:
                         - fp16
                         - fp32
                       zeroStage:
-                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank in fp32 gets 0, unless `offload` or `deepspeed` is set.'
+                        description: 'The DeepSpeed ZeRO stage. Unset: 2, or 3 if parameters are offloaded or the memory estimate says that stage 2 would not fit, or an attempt has run out of memory. A single CPU rank gets 0, unless `offload` or `deepspeed` is set.'
                         type: integer
                         minimum: 0
                         maximum: 3

@@ -19,6 +19,7 @@ from rlhf_trainer.engine.placing import load_into_shards, to_device
 from rlhf_trainer.engine.runner import ItemT, Runner
 from rlhf_trainer.engine.setup import Placement, training_config
 from rlhf_trainer.engine.shards import TrainingState
+from rlhf_trainer.engine.sliced_step import SlicedStep
 from rlhf_trainer.engine.weights import Weights
 from rlhf_trainer.losses import language_model_loss
 from rlhf_trainer.models.networks import Network
@@ -77,8 +78,10 @@ class Learner(Runner):
         self._skips_reduction = placement.ranks.size == 1 and placement.compute.stage == 0
         if self._skips_reduction:
             engine.enable_backward_allreduce = False  # it would copy every gradient into a bucket, and back
-        is_plain_on_cpu = self._skips_reduction and not self._is_wrapped and placement.ranks.device.type == "cpu"
+        is_plain_on_cpu = self._skips_reduction and placement.ranks.device.type == "cpu"
         self._sparse_tables = _with_sparse_gradients(network) if is_plain_on_cpu else []
+        is_sliced = is_plain_on_cpu and placement.dtype == torch.bfloat16
+        self._sliced = SlicedStep(engine.optimizer, self._optimizer, settings.max_grad_norm) if is_sliced else None
         # In 16 bits, ZeRO-0 makes a step on zero gradients to allocate Adam's state, which shifts its bias correction.
         self._optimizer.state.clear()
         super().__init__(network, engine, placement)
@@ -143,7 +146,9 @@ class Learner(Runner):
 
         @cache
         def decide() -> bool:
-            if not self._is_wrapped:
+            if self._sliced:
+                self.grad_norm = self._sliced.grad_norm()
+            elif not self._is_wrapped:
                 self.grad_norm = float(nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm or math.inf))
             else:
                 self.grad_norm = float(self._deepspeed.optimizer._global_grad_norm)
@@ -152,7 +157,11 @@ class Learner(Runner):
         # DeepSpeed calls the optimiser only after its own check for overflow, and once for each parameter group.
         def guarded_step(*_: object) -> None:
             nonlocal applied
-            if applied := decide():
+            if not (applied := decide()):
+                return
+            if self._sliced:
+                self._sliced.apply(self.grad_norm)
+            else:
                 adam_step()
 
         if self._skips_reduction:
@@ -160,11 +169,13 @@ class Learner(Runner):
             for parameter in self._parameters:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self.grad_norm = math.inf
-        self._optimizer.step = guarded_step  # type: ignore[method-assign,assignment]
+        # The sliced step also takes the place of DeepSpeed's wrapper around Adam.
+        guarded: Any = self._deepspeed.optimizer if self._sliced else self._optimizer
+        guarded.step = guarded_step
         try:
             self._deepspeed.step()
         finally:
-            del self._optimizer.step
+            del guarded.step
         self.state.updates += applied
         return applied
 

@@ -11,7 +11,7 @@ from rlhf_trainer.checkpoints.state import Stateful, TensorShard
 from rlhf_trainer.engine.setup import Placement
 from rlhf_trainer.engine.weights import Weights
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -38,10 +38,9 @@ class TrainingState:
         saved = self._placement.compute.stage > 0 or self._placement.ranks.is_leader
         for name, share in self._shares():
             yield TensorShard(f"weight/{name}", share.start, share.of(share.master), saved)
-            for moment in _MOMENTS:
-                yield TensorShard(
-                    f"{moment}/{name}", share.start, share.of(self._adam_state(share.master)[moment]), saved
-                )
+            for moment in MOMENTS:
+                values = share.of(adam_state(self._adam, share.master)[moment])
+                yield TensorShard(f"{moment}/{name}", share.start, values, saved)
         # The 16-bit weights are not saved. On a resume they are filled from the saved float32 weights.
         for piece in self._weights.held():
             yield TensorShard(f"weight/{piece.name}", piece.start, piece.values, saved=False)
@@ -52,8 +51,8 @@ class TrainingState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
-        for adam_state in self._adam.state.values():
-            adam_state["step"].fill_(self.updates)
+        for of_tensor in self._adam.state.values():
+            of_tensor["step"].fill_(self.updates)
         if scaler := self._loss_scaler():
             for name, value in (state["loss_scale"] or {}).items():
                 setattr(scaler, name, value)
@@ -66,13 +65,6 @@ class TrainingState:
         if self._placement.dtype != torch.float16:
             return None
         return self._wrapper.loss_scaler
-
-    def _adam_state(self, master: Tensor) -> dict[str, Tensor]:
-        """Returns Adam's state for a tensor, and allocates it if Adam has not yet taken its first step."""
-        state: dict[str, Tensor] = self._adam.state[master]
-        if not state:
-            state.update({moment: torch.zeros_like(master) for moment in _MOMENTS}, step=master.new_zeros(()))
-        return state
 
     def _shares(self) -> Iterator[tuple[str, _Share]]:
         find = [self._whole, self._flat_share, self._flat_share, self._sharded_share][self._placement.compute.stage]
@@ -97,6 +89,14 @@ class TrainingState:
         start = self._placement.ranks.rank * padded
         count = min(padded, max(parameter.ds_numel - start, 0))
         return _Share(self._wrapper.fp32_partitioned_groups_flat[group], offset, start, count)
+
+
+def adam_state(adam: torch.optim.Optimizer, master: Tensor) -> dict[str, Tensor]:
+    """Returns Adam's state for a tensor, and allocates it if Adam has not yet taken its first step."""
+    state: dict[str, Tensor] = adam.state[master]
+    if not state:
+        state.update({moment: torch.zeros_like(master) for moment in MOMENTS}, step=master.new_zeros(()))
+    return state
 
 
 def are_finite(states: Iterable[Stateful]) -> bool:
