@@ -65,6 +65,16 @@ def test_exact_in_16_bits(base, changes):
         assert any(step["skipped_fraction"] for step in run.metrics("ppo")[:2]), "the loss scale should have moved"
 
 
+def test_a_bf16_checkpoint_from_zero_2_resumes_without_zero(base):
+    spec = {"phases": ["sft"], "sft": {"maxSteps": 4, "learningRate": 3e-3}}
+    sharded = {"precision": "bf16", "zeroStage": 2}
+    expected = harness.train(base, "undisturbed", **spec, compute=sharded)
+    stop_after(harness.prepare(base, **spec, compute=sharded), "sft", 2)
+    run = harness.prepare(base, **spec, compute={"precision": "bf16"})
+    assert run.folder("sft").checkpoint_steps() == [2]
+    torch.testing.assert_close(run.train().weights("sft"), expected.weights("sft"), atol=3e-4, rtol=1e-2)
+
+
 @pytest.mark.parametrize("advantage", ["grpo", "rloo"])
 def test_dpo_and_the_methods_without_a_critic_resume_exactly(base, advantage):
     spec = every_option(base, steps=4)

@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -74,16 +75,17 @@ class Learner(Runner):
         config = training_config(placement, settings.max_grad_norm if self._is_wrapped else 0.0)
         keep_experts_in_step(network, placement)
         load_into_shards(network, placement, config)
-        engine = deepspeed.initialize(model=network, optimizer=self._optimizer, config=config)[0]
+        # In 16 bits, ZeRO-0 would step on zero gradients to allocate Adam's state, which shifts its bias correction.
+        with _step_replaced(self._optimizer, lambda: None):
+            engine = deepspeed.initialize(model=network, optimizer=self._optimizer, config=config)[0]
         self._skips_reduction = placement.ranks.size == 1 and placement.compute.stage == 0
         if self._skips_reduction:
             engine.enable_backward_allreduce = False  # it would copy every gradient into a bucket, and back
         is_plain_on_cpu = self._skips_reduction and placement.ranks.device.type == "cpu"
-        self._sparse_tables = _with_sparse_gradients(network) if is_plain_on_cpu else []
+        # Not in 16 bits: sparse rows are added to the sum one by one, and a frequent token's would be rounded away.
+        self._sparse_tables = _with_sparse_gradients(network) if is_plain_on_cpu and not self._is_wrapped else []
         is_sliced = is_plain_on_cpu and placement.dtype == torch.bfloat16
         self._sliced = SlicedStep(engine.optimizer, self._optimizer, settings.max_grad_norm) if is_sliced else None
-        # In 16 bits, ZeRO-0 makes a step on zero gradients to allocate Adam's state, which shifts its bias correction.
-        self._optimizer.state.clear()
         super().__init__(network, engine, placement)
         self._deepspeed = engine
         self.weights = Weights(network, engine, placement)
@@ -170,12 +172,8 @@ class Learner(Runner):
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self.grad_norm = math.inf
         # The sliced step also takes the place of DeepSpeed's wrapper around Adam.
-        guarded: Any = self._deepspeed.optimizer if self._sliced else self._optimizer
-        guarded.step = guarded_step
-        try:
+        with _step_replaced(self._deepspeed.optimizer if self._sliced else self._optimizer, guarded_step):
             self._deepspeed.step()
-        finally:
-            del guarded.step
         self.state.updates += applied
         return applied
 
@@ -207,6 +205,15 @@ def step_together(learners: Sequence[Learner]) -> bool:
     if not math.isfinite(first.grad_norm):
         second.step(may_apply=lambda: False)
     return applied
+
+
+@contextmanager
+def _step_replaced(optimizer: Any, step: Callable[..., None]) -> Iterator[None]:
+    optimizer.step = step
+    try:
+        yield
+    finally:
+        del optimizer.step
 
 
 def _with_sparse_gradients(network: nn.Module) -> list[Tensor]:
