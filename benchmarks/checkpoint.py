@@ -69,7 +69,7 @@ def main():
     folder, speed = arguments.output.absolute(), arguments.megabytes_per_second
     folder.mkdir(parents=True)
     settings, checkpoint = {"maxSteps": 10**6, "batchSize": 1}, {"everyMinutes": EVERY_MINUTES, "keep": 1}
-    manifest = write_manifest(folder, GPT2, "sft", settings, "fp32", checkpoint=checkpoint)
+    manifest = write_manifest(folder, GPT2, "sft", settings, {"precision": "fp32"}, checkpoint=checkpoint)
     with slow_volume(folder, VOLUME_BYTES, speed * 10**6) if speed else nullcontext((folder, None)) as (output, limit):
         report(*train(manifest, output, limit))
 

@@ -43,7 +43,7 @@ CASES = {
 }
 
 
-def write_manifest(folder, model, phase, settings, precision="bf16", **other_fields):
+def write_manifest(folder, model, phase, settings, compute, **other_fields):
     """Writes a job that ends with `phase`. Earlier phases take one LoRA step, only to produce the models it needs."""
     data = {"evalFraction": 0, "shareRows": True, "maxPromptTokens": 64, "maxResponseTokens": 32}
     brief = {"maxSteps": 1, "batchSize": 2, "lora": {}}
@@ -53,7 +53,7 @@ def write_manifest(folder, model, phase, settings, precision="bf16", **other_fie
         "model": model,
         "phases": [*earlier, phase],
         "data": {"sources": [{"path": "pairs.jsonl"}], **data, "evalFraction": 0.5 * (phase == "evaluate")},
-        "compute": {"precision": precision},
+        "compute": compute,
     }
     write_synthetic_pairs(folder / "pairs.jsonl", 64, prompt=(8, 64), answer=(16, 31))
     return write_job(folder / "job.yaml", "memory", spec | earlier | {phase: own} | other_fields)
@@ -70,7 +70,7 @@ def main():
     for name in arguments.cases:
         model, phase, settings = CASES[name]
         compute = {"precision": arguments.precision, "zeroStage": 2}
-        manifest = write_manifest(folder, model, phase, settings, compute=compute)
+        manifest = write_manifest(folder, model, phase, settings, compute)
         for earlier in folder.glob(f"memory/{phase}-*"):
             shutil.rmtree(earlier)
         peak = run_measured(manifest, folder)["last_rank_peak_mib"]

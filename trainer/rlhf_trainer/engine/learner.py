@@ -3,11 +3,11 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
@@ -76,7 +76,7 @@ class Learner(Runner):
         keep_experts_in_step(network, placement)
         load_into_shards(network, placement, config)
         # In 16 bits, ZeRO-0 would step on zero gradients to allocate Adam's state, which shifts its bias correction.
-        with _step_replaced(self._optimizer, lambda: None):
+        with mock.patch.object(self._optimizer, "step", lambda: None):
             engine = deepspeed.initialize(model=network, optimizer=self._optimizer, config=config)[0]
         self._skips_reduction = placement.ranks.size == 1 and placement.compute.stage == 0
         if self._skips_reduction:
@@ -144,7 +144,10 @@ class Learner(Runner):
     def step(self, may_apply: Callable[[], bool] = lambda: True) -> bool:
         """Takes an optimiser step if the gradient is finite and `may_apply()` agrees. Returns whether it did."""
         applied, self._kept = False, None
-        adam_step = self._optimizer.step
+        guarded: Any = self._optimizer
+        apply: Callable[[], object] = self._optimizer.step
+        if sliced := self._sliced:  # it takes the place of Adam, and also of DeepSpeed's wrapper around Adam
+            guarded, apply = self._deepspeed.optimizer, lambda: sliced.apply(self.grad_norm)
 
         @cache
         def decide() -> bool:
@@ -159,20 +162,15 @@ class Learner(Runner):
         # DeepSpeed calls the optimiser only after its own check for overflow, and once for each parameter group.
         def guarded_step(*_: object) -> None:
             nonlocal applied
-            if not (applied := decide()):
-                return
-            if self._sliced:
-                self._sliced.apply(self.grad_norm)
-            else:
-                adam_step()
+            if applied := decide():
+                apply()
 
         if self._skips_reduction:
             # Reducing would give a zero gradient to an expert that got no token. Without one, Adam would pass it over.
             for parameter in self._parameters:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self.grad_norm = math.inf
-        # The sliced step also takes the place of DeepSpeed's wrapper around Adam.
-        with _step_replaced(self._deepspeed.optimizer if self._sliced else self._optimizer, guarded_step):
+        with mock.patch.object(guarded, "step", guarded_step):
             self._deepspeed.step()
         self.state.updates += applied
         return applied
@@ -205,15 +203,6 @@ def step_together(learners: Sequence[Learner]) -> bool:
     if not math.isfinite(first.grad_norm):
         second.step(may_apply=lambda: False)
     return applied
-
-
-@contextmanager
-def _step_replaced(optimizer: Any, step: Callable[..., None]) -> Iterator[None]:
-    optimizer.step = step
-    try:
-        yield
-    finally:
-        del optimizer.step
 
 
 def _with_sparse_gradients(network: nn.Module) -> list[Tensor]:
